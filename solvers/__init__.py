@@ -1,0 +1,6 @@
+"""Numerics in plain torch: a Caputo solver, ODE roll-outs and Fourier derivatives."""
+
+from solvers.errors import SolverError
+from solvers.fractional.interface import WarmStart, fdeint
+
+__all__ = ["SolverError", "WarmStart", "fdeint"]
