@@ -2,5 +2,6 @@
 
 from solvers.errors import SolverError
 from solvers.fractional.interface import WarmStart, fdeint
+from solvers.spectral.time import time_derivative
 
-__all__ = ["SolverError", "WarmStart", "fdeint"]
+__all__ = ["SolverError", "WarmStart", "fdeint", "time_derivative"]

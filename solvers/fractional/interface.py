@@ -11,7 +11,7 @@ from torch import Tensor
 from solvers.fractional.memory import STAGES, Method
 from solvers.fractional.mesh import evened, interpolate
 from solvers.fractional.problem import Guess, Problem
-from solvers.fractional.rate import Func, Rate
+from solvers.fractional.rate import Func, MappedRate
 from solvers.fractional.refinement import solve_to_tolerance
 
 
@@ -68,7 +68,7 @@ def fdeint(
     if len(times) == 1 or y0.numel() == 0:
         return y0.expand(len(times), *y0.shape).clone()
     problem = Problem(
-        Rate(func, y0),
+        MappedRate(func, y0),
         y0.reshape(shape),
         order.reshape(()) if order.numel() == 1 else order.expand(y0.shape).reshape(shape),
         method,

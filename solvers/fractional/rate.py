@@ -1,4 +1,4 @@
-"""A torchdiffeq-style `func(t, y)`, evaluated at many times in one call."""
+"""The right-hand side, evaluated at many times in one call."""
 
 from collections.abc import Callable
 
@@ -11,27 +11,14 @@ Func = Callable[[Tensor, Tensor], Tensor]
 class Rate:
     """Maps states (rows, samples, states) at `times` (rows,) to rates of the same shape."""
 
-    def __init__(self, func: Func, y0: Tensor) -> None:
-        self._func = func
-        self._shape = y0.shape
-        self.dtype = y0.dtype
-        self.batched = True
-        self._vmapped = torch.vmap(func)
+    # Whether many rows cost little more than one.
+    batched = True
+
+    def __init__(self, func: Func, dtype: torch.dtype = torch.float64) -> None:
+        self._func, self.dtype = func, dtype
 
     def __call__(self, times: Tensor, states: Tensor) -> Tensor:
-        shaped = states.reshape(-1, *self._shape)
-        if self.batched and len(times) > 1:
-            try:
-                return self._vmapped(times, shaped).reshape(states.shape)
-            except Exception:  # a fault of func's own is raised again by the plain calls below
-                self.batched = False
-        # The copies guard against a func that returns the same buffer each time.
-        rates = [self._func(t, y).clone() for t, y in zip(times, shaped, strict=True)]
-        if rates[0].shape != self._shape:
-            raise ValueError(
-                f"func returned shape {tuple(rates[0].shape)} for y of shape {tuple(self._shape)}"
-            )
-        return torch.stack(rates).reshape(states.shape)
+        return self._func(times, states)
 
     @torch.no_grad()
     def linearise(self, times: Tensor, states: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,3 +36,27 @@ class Rate:
         rates = self(times.repeat(count + 1), copies.flatten(0, 1)).view(copies.shape).double()
         change = (rates[:-1] - rates[-1]).permute(1, 2, 3, 0)
         return rates[-1], change / (moved - states)[..., None, :]
+
+
+class MappedRate(Rate):
+    """The rate of a func that takes one time and one state shaped like `y0`."""
+
+    def __init__(self, func: Func, y0: Tensor) -> None:
+        super().__init__(func, y0.dtype)
+        self._shape = y0.shape
+        self._vmapped = torch.vmap(func)
+
+    def __call__(self, times: Tensor, states: Tensor) -> Tensor:
+        shaped = states.reshape(-1, *self._shape)
+        if self.batched and len(times) > 1:
+            try:
+                return self._vmapped(times, shaped).reshape(states.shape)
+            except Exception:  # a fault of func's own is raised again by the plain calls below
+                self.batched = False
+        # The copies guard against a func that returns the same buffer each time.
+        rates = [self._func(t, y).clone() for t, y in zip(times, shaped, strict=True)]
+        if rates[0].shape != self._shape:
+            raise ValueError(
+                f"func returned shape {tuple(rates[0].shape)} for y of shape {tuple(self._shape)}"
+            )
+        return torch.stack(rates).reshape(states.shape)

@@ -1,0 +1,119 @@
+"""The `fieldfit` command. Lightning is imported only by the subcommands that need it."""
+
+import difflib
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+CONFIGS = Path(__file__).resolve().parent / "configs"
+COMMANDS = ("fit", "validate", "test", "predict")
+USAGE = """\
+fieldfit learns the differential equation behind sampled trajectories, and simulates it.
+
+usage:
+  fieldfit list
+  fieldfit fit      --config NAME_OR_YAML [--config ...] [--data.* --model.* --trainer.*]
+  fieldfit validate --ckpt_path C [--data.path FILE] [--output metrics.json]
+  fieldfit test     --ckpt_path C [--data.path FILE] [--output metrics.json]
+  fieldfit predict  --ckpt_path C --data.path FILE --output FILLED [--horizon T]
+
+your own file:
+  fieldfit fit --config fnode/file --data.path runs.csv \\
+      --data.time t --data.states [x,y] --data.controls [u] --data.trajectory run
+
+all options:
+  fieldfit fit --help
+  fieldfit fit --data.help FileData
+  fieldfit fit --model.help FNODE"""
+
+
+class UsageError(Exception):
+    pass
+
+
+def shipped() -> dict[str, Path]:
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(CONFIGS.glob("*/*.yaml"))}
+
+
+def config_path(name: str) -> str:
+    """A file of the user's wins over a shipped config of the same name."""
+    if Path(name).is_file() or name.lstrip().startswith("{"):
+        return name
+    if name in shipped():
+        return str(shipped()[name])
+    close = difflib.get_close_matches(name, shipped(), 1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise UsageError(f"--config {name} is neither a file nor a shipped config.{hint} See `fieldfit list`")
+
+
+def lightning_args(args: Sequence[str]) -> list[str]:
+    """The checkpoint's settings first, then the configs, and last the options that overrule them."""
+    command, configs, rest, given = args[0], [], [], {}
+    words = [part for word in args[1:] for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    while words:
+        word = words.pop(0)
+        if word in ("--config", "-c") and words:
+            configs += ["--config", config_path(words.pop(0))]
+        elif word.startswith("--") and words and not words[0].startswith("--"):
+            given[word[2:].replace(".init_args", "")] = words[0]
+            rest.append(f"{word}={words.pop(0)}")
+        else:
+            rest.append(word)
+    helping = any(word in ("-h", "--help") or ".help" in word for word in rest)
+    if "ckpt_path" in given:
+        from lightning_modules.commands import saved_config
+
+        configs = ["--config", json.dumps(saved_config(given["ckpt_path"], command, given)), *configs]
+    elif command != "fit" and not helping:
+        raise UsageError(f"{command} needs --ckpt_path, the best.ckpt that fit has named")
+    elif not (configs or helping or "model" in given):
+        raise UsageError("fit needs --config, such as fnode/file. See `fieldfit list`")
+    return [command, *configs, *rest]
+
+
+def run(args: Sequence[str]) -> None:
+    if not args or args[0] in ("-h", "--help"):
+        print(USAGE)
+    elif args[0] == "list":
+        for name, path in shipped().items():
+            print(f"{name:<20}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
+    elif args[0] not in COMMANDS:
+        raise UsageError(f"{args[0]!r} is not one of {', '.join(COMMANDS)} or list. See `fieldfit --help`")
+    else:
+        arguments = lightning_args(args)
+        from lightning_modules.commands import Commands
+
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")  # advice on workers and logging
+            Commands(arguments)
+
+
+def expected(error: BaseException | None) -> BaseException | None:
+    """The cause of `error` that is the user's to mend, if there is one."""
+    kinds = ("UsageError", "InputError", "SolverError", "ArgumentError", "MisconfigurationException")
+    found = None
+    while error is not None:
+        if type(error).__name__ in kinds or (found is None and isinstance(error, OSError | MemoryError)):
+            found = error
+        error = error.__cause__
+    return found
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if args is None else args)
+    except Exception as error:
+        cause = expected(error)
+        if cause is None:
+            raise
+        print(f"fieldfit: error: {str(cause) or 'there is not enough memory'}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+# Fractional population growth
+model:
+  class_path: lightning_modules.NeuralFDE
+data:
+  class_path: datamodules.FractionalData
+  init_args:
+    system: pg

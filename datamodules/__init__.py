@@ -1,0 +1,9 @@
+"""Where trajectories come from: generated systems and users' files."""
+
+from datamodules.errors import InputError
+from datamodules.file import FileData
+from datamodules.fractional import FractionalData
+from datamodules.ordinary import OrdinaryData
+from datamodules.trajectories import Trajectories
+
+__all__ = ["FileData", "FractionalData", "InputError", "OrdinaryData", "Trajectories"]

@@ -1,0 +1,99 @@
+"""What every data module does: hold the observations, split, and the targets derived from them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from datamodules.targets import Derivative, Targets, estimate
+from datamodules.trajectories import Trajectories
+
+# State values in one batch of roll-outs.
+BATCH_VALUES = 2**22
+
+
+class Splits(NamedTuple):
+    """`whole` is training and validation together, where the final model should see both."""
+
+    train: Trajectories
+    validation: Trajectories
+    whole: Trajectories | None = None
+
+
+class TrajectoryData(LightningDataModule):
+    """Subclasses give `make_splits` and `test_sets`. Both are called only when needed."""
+
+    # The unit of `test/valid_time`, for a chaotic system.
+    lyapunov_time: float | None = None
+    # Of the test sets beside the main one.
+    test_labels: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._splits: Splits | None = None
+        self._fill: Callable[[Trajectories], Trajectories] | None = None
+        self._targets: dict[tuple[Derivative, bool], Targets] = {}
+
+    def make_splits(self) -> Splits:
+        raise NotImplementedError
+
+    def test_sets(self) -> list[Trajectories]:
+        """The main test set, whose label is empty, and any others."""
+        raise NotImplementedError
+
+    def test_unit(self) -> float:
+        """What the states of the labelled test sets are divided by."""
+        return 1.0
+
+    @property
+    def splits(self) -> Splits:
+        if self._splits is None:
+            self._splits = self.make_splits()
+        return self._splits
+
+    def observed(self, whole: bool = False) -> Trajectories:
+        return self.splits.whole if whole and self.splits.whole else self.splits.train
+
+    def targets(self, derivative: Derivative, whole: bool = False) -> Targets:
+        """Smoothed states and their rates, from the observations and any samples filled in."""
+        if (derivative, whole) not in self._targets:
+            self._targets = {(derivative, whole): estimate(self.observed(whole), derivative, self._fill)}
+        return self._targets[derivative, whole]
+
+    def augment(self, fill: Callable[[Trajectories], Trajectories] | None) -> None:
+        """From now on, derive the targets from `fill(observations)`."""
+        self._fill, self._targets = fill, {}
+
+    def loader(self, sets: list[Trajectories]) -> DataLoader:
+        """This process's share of the trajectories, with no padding or repeats across processes.
+
+        A process with no share gets one batch of None, since Lightning wants each to have a batch.
+        """
+        rank, world = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        batches: list[tuple[Trajectories, Tensor]] = []
+        for data in sets:
+            share = torch.arange(len(data)).tensor_split(world)[rank]
+            size = max(1, BATCH_VALUES // data.states[0].numel())
+            batches += [(data, rows) for rows in share.split(size) if len(rows)]
+        items: Any = batches or [None]
+        return DataLoader(items, batch_size=None, collate_fn=_take)
+
+    def train_dataloader(self) -> Any:
+        """The model's current stage decides what a step is."""
+        assert self.trainer is not None
+        return self.trainer.lightning_module.train_dataloader()
+
+    def val_dataloader(self) -> Any:
+        """The model decides whether validation trajectories may be cut in windows."""
+        assert self.trainer is not None
+        return self.trainer.lightning_module.val_dataloader()
+
+    def test_dataloader(self) -> DataLoader:
+        return self.loader(self.test_sets())
+
+
+def _take(item: tuple[Trajectories, Tensor] | None) -> Trajectories | None:
+    return item[0].take(item[1]) if item else None

@@ -1,0 +1,184 @@
+"""A user's own files."""
+
+import glob
+import math
+import re
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from datamodules.base import Splits, TrajectoryData
+from datamodules.errors import InputError, require
+from datamodules.readers import archive
+from datamodules.readers.arrays import ArrayRecording
+from datamodules.readers.recording import Recording, assemble
+from datamodules.readers.request import Request
+from datamodules.readers.tabular import TableRecording
+from datamodules.splitting import DEFAULT_SHARES, check_shares, split
+from datamodules.trajectories import Trajectories
+
+FEWEST_ROWS = 8
+MOST_CHANNELS = 64
+
+
+def find_files(paths: str | list[str]) -> list[Path]:
+    """The files that names and globs stand for."""
+    files = []
+    for name in [paths] if isinstance(paths, str) else paths:
+        require("://" not in name, f"{name}: URLs are not opened; download the file first")
+        path = Path(name).expanduser()
+        require(not path.is_dir(), f"{name} is a folder; name a file, or a glob such as '{path / '*.csv'}'")
+        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        require(found, f"{name}: there is no such file")
+        files += found
+    return files
+
+
+def _listed(value: list[str | int] | str | int | None) -> tuple[str | int, ...]:
+    return () if value is None else tuple(value) if isinstance(value, list) else (value,)
+
+
+def _slice(rows: str | None) -> slice | None:
+    if rows is None:
+        return None
+    bounds = re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*", rows)
+    if bounds is None:
+        raise InputError(f"--data.rows must be A:B, as in 100:500 or :500, not {rows!r}")
+    return slice(*(None if bound is None else int(bound) for bound in bounds.groups()))
+
+
+class FileData(TrajectoryData):
+    def __init__(
+        self,
+        path: str | list[str] | None = None,
+        time: int | str | None = None,
+        dt: float | None = None,
+        states: list[int | str] | int | str | None = None,
+        controls: list[int | str] | int | str | None = None,
+        trajectory: int | str | None = None,
+        space: list[str] | None = None,
+        axes: list[str] | None = None,
+        rows: str | None = None,
+        origin: float | str | None = None,
+        date_format: str | None = None,
+        split: list[float] | None = None,
+        test_path: str | list[str] | None = None,
+        context: int | None = None,
+    ) -> None:
+        """Trajectories from tables (CSV, TSV, text, xlsx, Parquet) or arrays (npz, mat, HDF5).
+
+        Args:
+            path: A file, or a list or glob of files.
+            time: The column or array of times, as numbers or dates.
+            dt: A fixed time step, where there is no time column.
+            states: Columns or arrays, by name, or by position from 0.
+            controls: Likewise, the known inputs.
+            trajectory: The column that tells trajectories apart.
+            space: The coordinate arrays of a periodic grid, which make it a PDE.
+            axes: The state arrays' axes in order, where their lengths do not tell.
+            rows: A:B, to use only these data rows, as a Python slice.
+            origin: When a fractional system's memory starts. By default, at the first sample.
+            date_format: A strptime format, where day and month cannot be told apart.
+            split: The shares for training, validation and test.
+            test_path: Files to test on.
+            context: For test and predict, the number of leading rows that are history.
+        """
+        super().__init__()
+        require(path, "name the file with --data.path")
+        require(states is not None and states != [], "name the states with --data.states, as in [x,y]")
+        require((time is None) != (dt is None), "give either --data.time or --data.dt")
+        require(dt is None or 0 < dt < math.inf, f"--data.dt must be positive, not {dt}")
+        require(context is None or context >= 1, f"--data.context must be 1 or more, not {context}")
+        if split is not None:
+            check_shares(split)
+        self.path, self.test_path, self.context = path or "", test_path, context
+        self.horizon: float | str | None = None
+        self.shares = DEFAULT_SHARES if split is None else tuple(split)
+        self.request = Request(
+            _listed(states),
+            _listed(controls),
+            time,
+            dt,
+            trajectory,
+            tuple(space or ()),
+            tuple(axes or ()),
+            _slice(rows),
+            origin,
+            date_format,
+        )
+
+    def inputs(self) -> list[Path]:
+        """Every file that an output must not replace."""
+        names = [*_listed(self.path), *_listed(self.test_path)]  # type: ignore[arg-type]
+        return [Path(found) for name in map(str, names) for found in (name, *glob.glob(name))]  # noqa: PTH207
+
+    def read(self, paths: str | list[str], request: Request) -> list[Recording]:
+        kinds = {False: TableRecording, True: ArrayRecording}
+        return [kinds[path.suffix.lower() in archive.SUFFIXES](path, request) for path in find_files(paths)]
+
+    def make_splits(self) -> Splits:
+        if self.shares[1] == 1:
+            data = self._scored(self.path, self.request)
+            return Splits(data, data)
+        require(self.shares[0] > 0, "--data.split leaves nothing to train on")
+        return self._split()[0]
+
+    def test_sets(self) -> list[Trajectories]:
+        if self.test_path:
+            return [self._scored(self.test_path, replace(self.request, rows=None))]
+        if 0 < self.shares[2] < 1 and (test := self._split()[1]) is not None:
+            return [replace(test, context=test.context.clamp(min=self.context or 0))]
+        return [self._scored(self.path, self.request)]
+
+    def _split(self) -> tuple[Splits, Trajectories | None]:
+        data = assemble(self.read(self.path, self.request))
+        channels = len(data.names.states) + len(data.names.controls)
+        require(channels <= MOST_CHANNELS, f"{channels} states and controls: the limit is {MOST_CHANNELS}")
+        lengths = data.lengths
+        seen = torch.stack([part.isfinite().flatten(1, -2).all(1) for part in data.states]) if data.grid else data.mask
+        count, state = map(int, seen[lengths >= 2].sum((0, 1)).min(0))
+        require(
+            not data.grid or int(seen.all(-1).sum()) == int(lengths.sum()),
+            f"{self.path}: a field on a grid cannot be fitted with NaN in it; see --data.rows",
+        )
+        require(
+            count >= FEWEST_ROWS,
+            f"{self.path}: too few rows: {data.names.states[state]!r} has {count} usable values, "
+            f"and a fit needs {FEWEST_ROWS}",
+        )
+        return split(data.take(torch.nonzero(lengths >= 2)[:, 0]), self.shares)
+
+    @cached_property
+    def recordings(self) -> list[Recording]:
+        """The files to predict, whole."""
+        request = replace(self.request, trajectory_optional=True, keep=True, horizon=self.horizon)
+        return self.read(self.path, request)
+
+    @cached_property
+    def to_predict(self) -> Trajectories:
+        """With each trajectory's leading rows that have states as its history."""
+        data = assemble(self.recordings)
+        given = data.mask.flatten(2).any(-1).int().cumprod(1).sum(1)
+        context = given.clamp(max=self.context or data.times.shape[1])
+        require(int(context.min()) >= 1, f"{self.path}: a trajectory has no state to start from")
+        require(
+            (context < data.lengths).any(),
+            f"{self.path}: every row has its states, so there is nothing to predict; empty the cells "
+            "to fill, or give --data.context N or --horizon T",
+        )
+        return replace(data, context=context)
+
+    def predict_dataloader(self) -> DataLoader:
+        return self.loader([self.to_predict])
+
+    def _scored(self, paths: str | list[str], request: Request) -> Trajectories:
+        """All of these files, with `context` rows of history."""
+        data = assemble(self.read(paths, replace(request, trajectory_optional=True)))
+        require(
+            int(data.lengths.max()) > max(1, self.context or 0),
+            f"{paths}: too few rows: none is left to score after the history",
+        )
+        return replace(data, context=data.lengths.clamp(max=self.context or 0))

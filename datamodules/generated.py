@@ -1,0 +1,76 @@
+"""What the data modules of generated systems share: seeds, limits, noise and the cache's key."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from datamodules.base import TrajectoryData
+from datamodules.errors import InputError, require
+from datamodules.systems.base import Random
+from datamodules.trajectories import Trajectories
+
+System = TypeVar("System")
+
+# The most state values in a generated data set, and the most trajectories.
+MOST_VALUES = 2**31
+MOST_TRAJECTORIES = 100_000
+# Part of every cache key. Raise it when shared code changes what is generated.
+GENERATION = 1
+
+
+def find_system(name: str, systems: Mapping[str, System]) -> System:
+    if name not in systems:
+        raise InputError(f"--data.system {name!r} is not one of {', '.join(systems)}")
+    return systems[name]
+
+
+class GeneratedData(TrajectoryData):
+    """`counts` are the numbers of training, validation and test trajectories."""
+
+    def __init__(self, counts: tuple[int, ...], samples: int, noise: float, seed: int) -> None:
+        super().__init__()
+        require(min(counts) >= 1, "the numbers of trajectories must be at least 1")
+        require(samples >= 5, f"--data.samples must be at least 5, not {samples}")
+        require(0 <= noise < math.inf, f"--data.noise must be 0 or more, not {noise}")
+        require(seed >= 0, f"--data.seed must be 0 or more, not {seed}")
+        require(sum(counts) <= MOST_TRAJECTORIES, f"the limit is {MOST_TRAJECTORIES:,} trajectories")
+        self.counts, self.samples, self.noise, self.seed = counts, samples, noise, seed
+
+    def check_size(self, values_per_sample: int, most: int = MOST_VALUES) -> None:
+        values = sum(self.counts) * self.samples * values_per_sample
+        require(
+            values <= most,
+            f"this data set would hold {values:,} values, and the limit is {most:,}; "
+            "ask for fewer trajectories, samples or grid points",
+        )
+
+    def random(self, purpose: int) -> Random:
+        """A generator for each trajectory, in order, that depends only on its split and place."""
+        return [
+            np.random.default_rng((self.seed, purpose, part, row))
+            for part, count in enumerate(self.counts)
+            for row in range(count)
+        ]
+
+    def recipe(self, system: object, *settings: object) -> tuple[object, ...]:
+        source = Path(inspect.getfile(type(system))).read_bytes()
+        return GENERATION, source, self.counts, self.seed, *settings
+
+    def part(self, data: Trajectories, index: int) -> Trajectories:
+        first = sum(self.counts[:index])
+        return data.take(torch.arange(first, first + self.counts[index]))
+
+    def with_noise(self, data: Trajectories, part: int) -> Trajectories:
+        """Gaussian noise, as a share of the mean absolute value."""
+        if self.noise == 0:
+            return data
+        deviation = self.noise * float(np.mean([float(row.abs().mean()) for row in data.states]))
+        generator = torch.Generator().manual_seed(3 * self.seed + part)
+        noise = torch.randn(data.states.shape, generator=generator, dtype=data.states.dtype)
+        return replace(data, states=noise.mul_(deviation).add_(data.states))

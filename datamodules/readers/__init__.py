@@ -1,0 +1,1 @@
+"""Users' files: tables and arrays, read into `Trajectories` and written back with predictions."""

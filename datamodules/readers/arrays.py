@@ -1,0 +1,137 @@
+"""A file's named arrays as trajectories, on a periodic grid if it has one."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.errors import InputError, require
+from datamodules.readers.archive import Archive
+from datamodules.readers.axes import RUN, STATE, TIME, Arrangement, arrange, named_roles
+from datamodules.readers.clock import Clock
+from datamodules.readers.periodic import repeats_end, spacing
+from datamodules.readers.recording import Recording, elapsed, times_ahead
+from datamodules.readers.request import Request, check_size
+from datamodules.trajectories import Names
+
+
+class ArrayRecording(Recording):
+    def __init__(self, path: Path, request: Request) -> None:
+        require(len(request.space) <= 3, "--data.space takes up to three coordinates")
+        self.path, self._request = path, request
+        self._archive = archive = Archive(path)
+        self._order = [RUN, TIME, *request.space, STATE]
+        self._arranged: dict[str, Arrangement] = {}
+        coordinates = {name: self._vector(archive.resolve(name)) for name in request.space}
+        self._lengths = {name: len(x) for name, x in coordinates.items()}
+        self._twins = {
+            frozenset((a, b))
+            for a, b in itertools.combinations(coordinates, 2)
+            if np.array_equal(coordinates[a], coordinates[b])
+        }
+        self._time_name = None if request.time is None else archive.resolve(request.time)
+        times = None if self._time_name is None else self._vector(self._time_name)
+        if times is not None:
+            self._lengths[TIME] = len(times)
+        self._state_names = [archive.resolve(name) for name in request.states]
+        states, state_names = self._gather(self._state_names, complete=True)
+        self._control_names = [archive.resolve(name) for name in request.controls]
+        controls, control_names = self._gather(self._control_names, complete=False)
+        self.names = Names(state_names, control_names, request.space)
+        if times is None:
+            times = np.arange(states.shape[1]) * (request.dt or 1.0)
+        self._samples = self._choose_samples(times)
+        self._clock, states, controls = times[self._samples], *(x[:, self._samples] for x in (states, controls))
+        self._repeated: list[int] = []
+        for axis, (name, x) in enumerate(coordinates.items(), 2):
+            step = spacing(path, name, x)
+            if repeats_end(path, name, states.reshape(-1, *states.shape[2:]), axis - 1):
+                self._repeated.append(axis)
+                states, controls = (np.delete(values, -1, axis) for values in (states, controls))
+            self.periods = (*self.periods, step * states.shape[axis])
+        self._store(states, controls)
+
+    def _vector(self, name: str) -> np.ndarray:
+        values = self._archive.real(name).astype(np.float64).squeeze()
+        if values.ndim == 2:  # a copy for each trajectory, or a meshgrid
+            values = next((v[0] for v in (values, values.T) if (v == v[0]).all()), values)
+        require(values.ndim <= 1 and np.isfinite(values).all(), f"{self.path}: array {name!r} must be one finite vector")
+        return np.atleast_1d(values)
+
+    def _gather(self, names: list[str], complete: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+        """The arrays as (trajectories, samples, *grid, channels), and the channels' names."""
+        request, parts, labels = self._request, [], []
+        given = named_roles(request.axes, request.time, request.space)
+        for name in names:
+            values = self._archive.real(name)
+            alone = complete and len(names) == 1 and not request.space and not request.controls
+            arranged = arrange(self.path, name, values.shape, self._lengths, given, self._twins, complete=complete, alone=alone)
+            values = arranged.to_standard(values, self._order)
+            if complete:
+                self._lengths |= {RUN: values.shape[0], TIME: values.shape[1]}
+            self._arranged[name] = arranged
+            short, count = name.rsplit("/", 1)[-1], values.shape[-1]
+            labels += [short] if count == 1 else [f"{short}{k}" for k in range(count)]
+            parts.append(values)
+        shape = [self._lengths[role] for role in self._order[:-1]]
+        check_size(self.path, int(np.prod(shape)) * len(labels))
+        parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts] or [np.empty((*shape, 0))]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1), tuple(labels)
+
+    def _choose_samples(self, times: np.ndarray) -> slice:
+        first, end, _ = (self._request.rows or slice(None)).indices(len(times))
+        require(first < end, f"{self.path}: --data.rows leaves no samples")
+        steps = np.diff(times[first:end])
+        if len(steps) and (steps < 0).all():
+            return slice(end - 1, first - 1 if first else None, -1)
+        if not (steps > 0).all():
+            index = first + int((steps <= 0).argmax()) + 1
+            raise InputError(f"{self.path}: array {self._time_name!r} repeats a time or goes back, at index {index}")
+        return slice(first, end)
+
+    def _store(self, states: np.ndarray, controls: np.ndarray) -> None:
+        request = self._request
+        if np.isnan(controls).any():
+            where = np.argwhere(np.isnan(controls))[0]
+            raise InputError(f"{self.path}: the control {self.names.controls[where[-1]]!r} is missing at sample {where[1]}; fill it in")
+        clock = Clock(self._clock)
+        if request.horizon is not None:
+            ahead = times_ahead(self._clock, clock.span(request.horizon, "--horizon"), request.dt, self.path)
+            check_size(self.path, states[:, 0].size * (len(self._clock) + len(ahead)))
+            self._clock = np.concatenate([self._clock, ahead])
+            padding = [(0, 0), (0, len(ahead)), *[(0, 0)] * (states.ndim - 2)]
+            states, controls = (np.pad(x, padding, constant_values=np.nan) for x in (states, controls))
+        origin = None if request.origin is None else clock.instant(request.origin, "--data.origin")
+        self.lengths = np.full(len(states), len(self._clock))
+        self.times = np.tile(elapsed(self._clock, origin, self.path), len(states))
+        states = states if request.space else states.astype(np.float64)
+        self.states, self.controls = (x.reshape(len(self.times), *x.shape[2:]) for x in (states, controls))
+
+    def _as_saved(self, values: np.ndarray, names: list[str], suffix: str = "") -> dict[str, np.ndarray]:
+        """Channels shaped like `self.states`, as arrays with the file's names and axes."""
+        values = values.reshape(len(self.lengths), -1, *values.shape[1:])
+        for axis in self._repeated:
+            values = np.concatenate([values, values.take([0], axis)], axis)
+        values = values[:, :: self._samples.step or 1]
+        arrays = {}
+        for name in names:
+            shape, roles = self._arranged[name]
+            if TIME not in roles and names is self._state_names:  # one snapshot, now extended
+                shape, roles = (0, *(size for size in shape if size > 1)), (TIME, *roles)
+            count = [size for size in shape if size != 1][roles.index(STATE)] if STATE in roles else 1
+            arrays[name + suffix] = Arrangement(shape, roles).restore(values[..., :count], self._order)
+            values = values[..., count:]
+        return arrays
+
+    def filled(self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        states = np.where(replace, states, self.states).astype(self.states.dtype)
+        arrays = self._as_saved(states, self._state_names) | self._as_saved(self.controls, self._control_names)
+        for suffix, values in extra.items():
+            arrays |= self._as_saved(values, self._state_names, suffix)
+        others = {name: self._archive.raw(name) for name in self._archive.names if name not in arrays}
+        if self._time_name is not None:
+            saved, times = others[self._time_name], self._clock[:: self._samples.step or 1]
+            if saved.size != len(times) or self._request.rows:
+                column = saved.ndim == 2 and saved.shape[1] == 1
+                others[self._time_name] = times[:, None] if column else times
+        return others | arrays

@@ -1,0 +1,119 @@
+"""Finds the table among the first lines of a file: its separator, its header and its first row."""
+
+import csv
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from datamodules.readers.request import Column, matches
+
+SPACES = " "
+SEPARATORS = ("\t", ";", "|", ",", SPACES)
+COMMENT = ("#", "%", "//")
+# A number, a date or a clock time, loosely: only to tell data from titles, names and units.
+VALUE = re.compile(
+    r"[-+−]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([ed][-+]?\d+)?|[-+]?(inf|infinity|nan)"
+    r"|\d{1,4}[-/.:]\d{1,2}\b[-+/.:,\d tzamputc]*|(\w{3,9},? )?(\d\d?[- ])?[a-z]{3,9}[-,. \d]+\d\d\b.*",
+    re.IGNORECASE,
+)
+
+
+class Layout(NamedTuple):
+    names: list[str]  # empty where there is no header
+    first_row: int  # the line on which the data start, from 0
+    width: int
+
+
+def cells(line: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        line = line.replace("\t", " ").strip()
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    except csv.Error:  # a cell beyond the csv module's size limit: not a table's line
+        return []
+
+
+def is_comment(row: list[str]) -> bool:
+    return bool(row) and row[0].startswith(COMMENT) and not row[0].upper().startswith("#N/A")
+
+
+def _values(row: list[str]) -> int:
+    return 0 if is_comment(row) else sum(bool(VALUE.fullmatch(cell)) for cell in row)
+
+
+def _names(row: list[str], separator: str | None) -> list[str]:
+    """A header's names, without the comment mark that it may stand behind."""
+    if not is_comment(row):
+        return row
+    first = row[0].lstrip("#%/ ")
+    return row[1:] if separator == SPACES and not first else [first, *row[1:]]
+
+
+def _has_value(row: list[str], columns: list[int]) -> bool:
+    return not is_comment(row) and any(k < len(row) and VALUE.fullmatch(row[k]) for k in columns)
+
+
+def by_names(rows: list[list[str]], wanted: tuple[Column, ...], separator: str | None) -> Layout | None:
+    """The layout in which one line has every wanted name, and data follow soon after."""
+    best = None
+    for line, row in enumerate(rows):
+        names = _names(row, separator)
+        found = [matches(name, names) for name in wanted if isinstance(name, str)]
+        if not found or not all(found):
+            continue
+        columns = [places[0] for places in found]
+        first = next((k for k in range(line + 1, len(rows)) if _has_value(rows[k], columns)), None)
+        if first is not None and (best is None or first == best.first_row):
+            best = Layout(names, first, _width(rows[first:], names))
+    return best
+
+
+def by_shape(rows: list[list[str]], separator: str | None) -> Layout | None:
+    """The layout in which the data are the last lines' kind of line, whatever their names."""
+    data = [(len(row), _values(row)) for row in rows if _values(row)]
+    if not data:
+        return None
+    length = Counter(length for length, _ in data[-50:]).most_common(1)[0][0]
+    first = next(
+        line
+        for line, row in enumerate(rows)
+        if len(row) == length and _values(row) and _like(row, rows[line + 1 :])
+    )
+    above = [_names(row, separator) for row in rows[:first] if any(row)]
+    fitting = [row for row in above[-2:] if len(row) == length and not _values(row)]
+    names = fitting[0] if fitting else above[-1] if above else []
+    return Layout(names, first, _width(rows[first:], names if fitting else []))
+
+
+def _like(row: list[str], later: list[list[str]]) -> bool:
+    """Whether `row` has no words where the later rows have values, unlike a line of metadata."""
+    last = next((other for other in reversed(later) if len(other) == len(row) and _values(other)), row)
+    pairs = zip(row, last, strict=True)
+    return not any(cell and VALUE.fullmatch(other) and not VALUE.fullmatch(cell) for cell, other in pairs)
+
+
+def _width(rows: list[list[str]], names: list[str]) -> int:
+    lengths = Counter(len(row) for row in rows if _values(row))
+    return max(len(names), lengths.most_common(1)[0][0] if lengths else 0)
+
+
+def find(lines: list[str], wanted: tuple[Column, ...]) -> tuple[str, Layout] | None:
+    """The separator and layout of a text file's first lines."""
+    tables = {separator: [cells(line, separator) for line in lines] for separator in SEPARATORS}
+    named = [(s, layout) for s, rows in tables.items() if (layout := by_names(rows, wanted, s))]
+
+    def parted(separator: str) -> bool:
+        """Whether this separator yields several values a line, and leaves none stuck together."""
+        rows = [row for row in tables[separator] if any(row) and not is_comment(row)][-20:]
+        stuck = any(re.fullmatch(r"[-+.,\de]+\s+[-+.,\de\s]+", c) for row in rows for c in row)
+        return not stuck and 2 * sum(_values(row) >= 2 for row in rows) > len(rows)
+
+    for separator, layout in named:
+        if len(layout.names) > 1 and len(tables[separator][layout.first_row]) > 1:
+            return separator, layout
+    if named:  # a single column, whose commas can only be decimal ones
+        return named[0]
+    separator = next(filter(parted, SEPARATORS), None)
+    separator = separator or next((s for s in ("\t", ";", ",") if lines and s in lines[-1]), SPACES)
+    shaped = by_shape(tables[separator], separator)
+    return (separator, shaped) if shaped else None

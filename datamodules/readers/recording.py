@@ -1,0 +1,105 @@
+"""A file's samples in order of trajectory and time, and their assembly into `Trajectories`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from datamodules.errors import require
+from datamodules.readers.request import check_size
+from datamodules.trajectories import Names, Trajectories
+from solvers.controls import from_samples
+
+Contents = pd.DataFrame | dict[str, np.ndarray]
+
+# The most rows that `--horizon` adds to a trajectory.
+MOST_AHEAD = 10_000_000
+
+
+class Recording(ABC):
+    """Trajectories one after another along the first axis of `times`, `states` and `controls`."""
+
+    path: Path
+    names: Names
+    lengths: np.ndarray
+    times: np.ndarray  # from each trajectory's origin
+    states: np.ndarray
+    controls: np.ndarray
+    periods: tuple[float, ...] = ()
+
+    @abstractmethod
+    def filled(self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]) -> Contents:
+        """The file's contents, with `states` where `replace` is set, and `extra` by name suffix.
+
+        All three have the shape of `self.states`.
+        """
+
+
+def elapsed(times: np.ndarray, origin: float | None, path: Path) -> np.ndarray:
+    """One trajectory's increasing times, from its origin, without the jitter of their rounding."""
+    if origin is not None:
+        require(origin <= times[0], f"{path}: --data.origin is after the first sample, at {times[0]:g}")
+    start = 0.0 if origin is None else times[0] - origin
+    return start + _evened(times)
+
+
+def _evened(times: np.ndarray) -> np.ndarray:
+    """times − times[0], on an even grid if only the digits that were saved keep them off it."""
+    since = times - times[0]
+    if len(times) < 4:
+        return since
+    ends = np.concatenate([times[:20], times[-20:]])
+    large = ends[np.abs(ends) >= 10 ** np.floor(np.log10(np.abs(ends).max()))]
+    size = np.abs(large).max()
+    unit = np.spacing(np.float32(size) if (large == large.astype(np.float32)).all() and len(large) > 4 else size)
+    for power in 10.0 ** (np.floor(np.log10(since[-1] / len(times))) - np.arange(10)):
+        if np.abs(large / power - np.round(large / power)).max() < 1e-3 and power > 1e3 * np.spacing(size):
+            unit = max(unit, power)
+            break
+    steps = np.diff(since)
+    typical = np.median(steps[:10_000])
+    counts = np.concatenate([[0], np.round(steps / typical).cumsum()])
+    centred = counts - counts.mean()
+    even = counts * (centred @ since / (centred @ centred))
+    jitter = np.ptp(since - even)
+    if jitter > min(1.2 * unit + 8 * np.spacing(size), 0.4 * typical) or (np.diff(counts) < 1).any():
+        return since
+    return even
+
+
+def assemble(recordings: list[Recording]) -> Trajectories:
+    first = recordings[0]
+    for other in recordings[1:]:
+        same = other.states.shape[1:] == first.states.shape[1:] and np.allclose(other.periods, first.periods)
+        require(same, f"{other.path}: its grid or its states differ from those of {first.path}")
+    lengths = np.concatenate([recording.lengths for recording in recordings])
+    longest = int(lengths.max())
+    check_size(first.path, len(lengths) * longest * (first.states[0].size + first.controls[0].size + 1))
+
+    def padded(name: str) -> torch.Tensor:
+        parts = [getattr(recording, name) for recording in recordings]
+        flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if (lengths == longest).all():
+            return torch.from_numpy(np.require(flat, requirements="CW").reshape(len(lengths), longest, *flat.shape[1:]))
+        sample = np.minimum(np.arange(longest), lengths[:, None] - 1)
+        values = flat[(lengths.cumsum() - lengths)[:, None] + sample]
+        if name == "states":
+            values[sample < np.arange(longest)] = np.nan
+        return torch.from_numpy(values)
+
+    times = padded("times")
+    control = from_samples(times, padded("controls"), torch.from_numpy(lengths))
+    context = torch.zeros(len(lengths), dtype=torch.long)
+    return Trajectories(times, padded("states"), control, first.names, context, first.periods)
+
+
+def times_ahead(times: np.ndarray, horizon: float, dt: float | None, path: Path) -> np.ndarray:
+    """Times that go on from the last of `times` for `horizon`, at their latest step."""
+    require(0 < horizon < np.inf, f"--horizon must be positive, not {horizon:g}")
+    require(dt or len(times) > 1, f"{path}: --horizon needs two rows, or --data.dt, to know the step")
+    step = dt or float(np.median(np.diff(_evened(times))[-11:]))
+    count = max(1, int(horizon / step + 1e-6))
+    require(count <= MOST_AHEAD, f"--horizon would add {count:,} rows, and the limit is {MOST_AHEAD:,}")
+    return times[-1] + step * np.arange(1, count + 1)

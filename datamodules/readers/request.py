@@ -1,0 +1,72 @@
+"""What the user asked to read from a file, and how a name is matched."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from datamodules.errors import InputError, require
+
+Column = str | int
+
+# The most values that one read may bring into memory.
+MOST_VALUES = 2**29
+
+
+@dataclass(frozen=True)
+class Request:
+    """The `--data.*` options that concern a single file."""
+
+    states: tuple[Column, ...]
+    controls: tuple[Column, ...] = ()
+    time: Column | None = None
+    dt: float | None = None
+    trajectory: Column | None = None
+    space: tuple[str, ...] = ()
+    axes: tuple[str, ...] = ()
+    rows: slice | None = None
+    origin: float | str | None = None
+    date_format: str | None = None
+    # A file for a fitted model may hold one trajectory, and so lack the column that parts them.
+    trajectory_optional: bool = False
+    # For `predict`: keep all of the file, and add rows that reach this far past its end.
+    keep: bool = False
+    horizon: float | str | None = None
+
+    @property
+    def numeric(self) -> tuple[Column, ...]:
+        return (*([] if self.time is None else [self.time]), *self.states, *self.controls)
+
+
+def plain(name: object) -> str:
+    """A name without the quotes, padding and letter case in which it was saved."""
+    return " ".join(str(name).strip().strip("\"'").split()).casefold()
+
+
+def matches(name: Column, names: Sequence[str]) -> list[int]:
+    """Where `name` stands among `names`. An exact spelling wins over a loose one."""
+    exact = [k for k, other in enumerate(names) if other.strip() == str(name)]
+    return exact or [k for k, other in enumerate(names) if plain(other) == plain(name)]
+
+
+def locate(name: Column, names: Sequence[str], path: Path, kind: str = "column") -> int:
+    found = matches(name, names)
+    require(len(found) < 2, f"{path}: more than one {kind} is named {name!r}; rename one")
+    if found:
+        return found[0]
+    known = [other for other in names if other.strip()]
+    close = difflib.get_close_matches(plain(name), [plain(other) for other in known], 1, 0.5)
+    hint = f" Did you mean {known[matches(close[0], known)[0]].strip()!r}?" if close else ""
+    shown = ", ".join(other.strip()[:40] for other in known[:20])
+    listing = f"It has: {shown}" if known else "It has no header, so give positions, from 0"
+    raise InputError(
+        f"{path}: there is no {kind} {name!r}.{hint} {listing}. "
+        "Name them with --data.time, --data.states and --data.controls"
+    )
+
+
+def check_size(path: Path, values: int) -> None:
+    require(
+        values <= MOST_VALUES,
+        f"{path}: it holds about {values:,} values, and the limit is {MOST_VALUES:,}; save a part of it",
+    )

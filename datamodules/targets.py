@@ -1,0 +1,87 @@
+"""The targets of matching: smoothed states and their time derivatives, as a table of samples."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules.errors import require
+from datamodules.trajectories import Trajectories, evenly
+from solvers.spectral.time import Scheme, smooth
+
+# Samples, or grid points, that are kept: beyond this, more no longer improve a fit.
+MOST_POINTS = 2**18
+MOST_GRID_POINTS = 2**20
+# State values that are transformed at once.
+BLOCK_VALUES = 2**20
+
+
+class Derivative(NamedTuple):
+    """How to estimate. `hidden` derivatives of each state are added as further states."""
+
+    scheme: Scheme = "fourier"
+    cutoff: int | None = None
+    degree: int = 3  # of the controls' interpolation
+    hidden: int = 0
+
+
+class Targets(NamedTuple):
+    """`states`, `rates` and `controls` are (rows, *grid, channels). `trust` is (rows,)."""
+
+    states: Tensor
+    rates: Tensor
+    controls: Tensor
+    trust: Tensor
+    samples: int  # N, in the longest trajectory
+    band: Tensor  # K / (N / 2), for each observed state
+    error: Tensor  # of a sample predicted from its neighbours, for each observed state
+
+    @property
+    def cutoff(self) -> int:
+        return round(float(self.band.max()) * self.samples / 2)
+
+
+def smoothed(data: Trajectories, derivative: Derivative) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """States, rates, trust and the pair (band, error), in the trajectories' own layout."""
+    shape = data.states.shape
+    y = data.states.double().reshape(*shape[:2], -1, shape[-1])
+    # With hidden derivatives, a jump in the control is too deep in the state to matter.
+    kinks = None if derivative.hidden else data.control.with_degree(derivative.degree).jumps(data.times)
+    first = smooth(y, data.times, kinks, cutoff=derivative.cutoff, scheme=derivative.scheme)
+    chain, trust = [first.values, first.rates], first.trust
+    for _ in range(derivative.hidden):
+        further = smooth(chain[-1], data.times, cutoff=derivative.cutoff, scheme=derivative.scheme)
+        chain.append(further.rates)
+        trust = trust * further.trust
+    states, rates = (torch.cat(part, -1).view(*shape[:-1], -1) for part in (chain[:-1], chain[1:]))
+    return states, rates, trust.amin((2, 3)), torch.stack([first.band, first.error])
+
+
+def estimate(
+    data: Trajectories,
+    derivative: Derivative,
+    fill: Callable[[Trajectories], Trajectories] | None = None,
+) -> Targets:
+    """Works through the trajectories in blocks, and keeps an even share of each block's samples."""
+    points = data.states[0, 0, ..., 0].numel()
+    allowed = max(len(data), (MOST_GRID_POINTS if data.grid else MOST_POINTS) // points)
+    generator = torch.Generator().manual_seed(0)
+    parts, summaries, samples = [], [], 0
+    rows = evenly(len(data), max(1, 32 * BLOCK_VALUES // data.states[0].numel()))
+    for chosen in rows.split(max(1, BLOCK_VALUES // data.states[0].numel())):
+        block = data.take(chosen)
+        block = fill(block) if fill else block
+        states, rates, trust, summary = smoothed(block, derivative)
+        usable = torch.nonzero(trust > 0)
+        order = torch.randperm(len(usable), generator=generator)
+        row, sample = usable[order[: allowed * len(chosen) // len(rows)]].T
+        control = block.control.with_degree(derivative.degree).take(row)
+        controls = control(block.times[row, sample, None])[:, 0]
+        controls = controls.expand(*states[row, sample].shape[:-1], -1) if controls.numel() else states[row, sample, ..., :0]
+        parts.append((states[row, sample], rates[row, sample], controls, trust[row, sample]))
+        summaries.append(summary)
+        samples = max(samples, block.times.shape[1])
+    states, rates, controls, trust = (torch.cat(part) for part in zip(*parts, strict=True))
+    require(len(states) >= 3, "too few samples lie next to each other to estimate a derivative")
+    return Targets(states, rates, controls, trust, samples, *torch.stack(summaries).mean(0))

@@ -1,0 +1,1 @@
+"""Callbacks that steer a fit and report on it."""

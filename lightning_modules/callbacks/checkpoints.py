@@ -1,0 +1,37 @@
+"""Writes `last.ckpt` after every epoch, and `best.ckpt` whenever the model to deliver changes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+if TYPE_CHECKING:
+    from lightning_modules.base import FieldModel
+
+
+class Checkpoints(Checkpoint):
+    """Lightning runs a `Checkpoint` after all other callbacks, and writes its files atomically."""
+
+    def __init__(self, model: "FieldModel") -> None:
+        self.model = model
+        self.folder = Path()
+
+    @property
+    def best_path(self) -> Path:
+        return self.folder / "best.ckpt"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.folder = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints"
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run:
+            return
+        trainer.save_checkpoint(self.folder / "last.ckpt")
+        schedule = self.model.schedule
+        if schedule.epoch == 0 and schedule.record[-1][2]:
+            trainer.save_checkpoint(self.best_path, weights_only=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.fast_dev_run:
+            trainer.save_checkpoint(self.best_path, weights_only=True)

@@ -1,0 +1,52 @@
+"""Sends the figures to TensorBoard."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from datamodules.trajectories import evenly
+from lightning_modules import figures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from lightning_modules.base import FieldModel
+
+
+class Pictures(Callback):
+    def __init__(self, model: "FieldModel") -> None:
+        self.model = model
+
+    @staticmethod
+    def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
+        loggers = trainer.loggers if trainer.is_global_zero else []
+        return [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]
+
+    def _add(self, trainer: Trainer, tag: str, figure: "Figure") -> None:
+        import numpy as np
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        image = np.asarray(canvas.buffer_rgba())[..., :3]
+        for board in self._boards(trainer):
+            board.experiment.add_image(tag, image, trainer.global_step, dataformats="HWC")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        model = self.model
+        for board in self._boards(trainer):
+            board.log_hyperparams(dict(model.hparams), {"val/best": model.schedule.best.error}, trainer.global_step)
+            board.experiment.add_text("summary", "    " + "\n    ".join(model.summary()), trainer.global_step)
+        if self._boards(trainer):
+            data = model.validation_set
+            data = data.take(evenly(len(data), 1 if data.grid else figures.MOST_TRAJECTORIES))
+            self._add(trainer, "val/prediction", figures.comparison(data, model.forecast(data)))
+            for tag, figure in model.figures().items():
+                self._add(trainer, tag, figure)
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0 and batch is not None and self._boards(trainer):
+            self._add(trainer, "test/prediction", figures.comparison(batch, outputs))

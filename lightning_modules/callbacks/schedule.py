@@ -1,0 +1,134 @@
+"""The one owner of a fit's stage, patience, best weights, rollback and stopping."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lightning_modules.metrics import Score
+from lightning_modules.stages.base import ALWAYS, Stage
+
+if TYPE_CHECKING:
+    from lightning_modules.base import FieldModel
+
+Weights = dict[str, Tensor]
+
+
+class Schedule(Callback):
+    """Decides at the end of each epoch, from a score that is the same in every process.
+
+    Attributes:
+        best: The score of `best_weights`, the model that the fit would deliver now.
+        waiting: The stage has ended, and the augmentation callback is to say what follows.
+        record: A name, a score and whether the result was kept, for each stage that has run.
+    """
+
+    def __init__(self, model: "FieldModel") -> None:
+        self.model = model
+        self.stages: list[Stage] = []
+        self.index, self.epoch, self.stale = -1, 0, 0
+        self.best, self.stage_best = Score(), Score()
+        self.best_weights: Weights = {}
+        self.stage_weights: Weights = {}
+        self.waiting = False
+        self.suffix = ""
+        self.record: list[tuple[str, float, bool]] = []
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[min(self.index, len(self.stages) - 1)]
+
+    @property
+    def finished(self) -> bool:
+        return self.index >= len(self.stages)
+
+    def kept(self, name: str) -> bool:
+        """Whether the latest result that was kept came from a stage with `name` in its own."""
+        return name in next((stage for stage, _, kept in reversed(self.record) if kept), "")
+
+    def weights(self) -> Weights:
+        return {name: value.detach().clone() for name, value in self.model.state_dict().items()}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer.reload_dataloaders_every_n_epochs = 1  # stages differ in length
+
+    def start(self) -> None:
+        """Make the plan, and enter its first stage unless a checkpoint has said where we are."""
+        if not self.stages:
+            self.stages = self.model.plan()
+        if self.index < 0:
+            self.advance()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = trainer.should_stop or self.finished
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        (optimizer,) = trainer.optimizers
+        if self.epoch == 0 and not self.finished:
+            optimizer.state.clear()
+            self.stage.begin()
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0 if self.finished else self.stage.learning_rate(self.epoch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.finished:
+            return
+        stage, score = self.stage, self.model.epoch_score()
+        broken = not all(bool(p.isfinite().all()) for p in self.model.parameters())
+        if broken:
+            rank_zero_info(f"The {stage.name} stage turned NaN; going back to the last good state.")
+        self.epoch, self.stale = self.epoch + 1, self.stale + 1
+        if not broken and (score.error < self.stage_best.error or stage.demand == ALWAYS):
+            self.stale = self.stale if score.error > 0.98 * self.stage_best.error else 0
+            self.stage_best, self.stage_weights = score, self.weights()
+        ended = self.epoch >= stage.epochs or self.stale >= stage.patience
+        if broken or ended or score.error <= stage.goal:
+            self._judge()
+            self.waiting = stage.augmented and self.model.augmentation is not None
+            if not self.waiting:
+                self.advance()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Deliver the best so far, also when `max_epochs` or the user has cut the fit short."""
+        if not self.finished and self.stage_weights:
+            self._judge()
+        if self.best_weights:
+            self.model.load_state_dict(self.best_weights)
+        self.model.conclude()
+
+    def _judge(self) -> None:
+        stage, score = self.stage, self.stage_best
+        bar = math.inf if not self.best_weights else max(stage.demand * self.best.error, stage.goal)
+        kept = bool(self.stage_weights) and (score.error < bar or stage.demand == ALWAYS)
+        if kept:
+            self.best, self.best_weights = score, self.stage_weights
+        self.record.append((stage.name + self.suffix, score.error, kept))
+        weights = self.stage_weights if stage.provisional else self.best_weights
+        if weights or self.best_weights:
+            self.model.load_state_dict(weights or self.best_weights)
+        self.epoch, self.stale, self.stage_best, self.stage_weights = 0, 0, Score(), {}
+
+    def repeat(self, suffix: str) -> None:
+        """Run the stage that has just ended again."""
+        self.waiting, self.suffix = False, suffix
+
+    def advance(self) -> None:
+        self.repeat("")
+        self.index += 1
+        while not self.finished and not self.stage.wanted(self.best):
+            if self.best_weights:  # a provisional result ends with the stage that was to use it
+                self.model.load_state_dict(self.best_weights)
+            self.index += 1
+        if self.finished:
+            self.model.trainer.should_stop = True
+
+    def state_dict(self) -> dict[str, Any]:
+        plain = ("index", "epoch", "stale", "suffix", "record", "best_weights", "stage_weights")
+        scores = {"best": tuple(self.best), "stage_best": tuple(self.stage_best)}
+        return {name: getattr(self, name) for name in plain} | scores
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name, value in state_dict.items():
+            setattr(self, name, Score(*value) if name in ("best", "stage_best") else value)

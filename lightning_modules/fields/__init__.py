@@ -1,0 +1,1 @@
+"""Fields: maps from states, controls and spatial derivatives to a rate."""

@@ -1,0 +1,119 @@
+"""A field: a sparse polynomial, a network, or their sum, in the user's units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_modules.fields.library import Term
+
+# An input whose mean is this many deviations from zero is centred before it enters a monomial.
+FAR_FROM_ZERO = 20
+
+
+class Field(nn.Module):
+    """Maps inputs (..., inputs) to rates (..., outputs).
+
+    `terms` is the library. Which of them are in use, and whether the network is, are values like
+    any weight, so the module's structure stays fixed while a fit changes its mind.
+    """
+
+    centre: Tensor  # with `spread`, standardises the network's inputs
+    spread: Tensor
+    offset: Tensor  # with `size`, scales the polynomial's
+    size: Tensor
+    rate_scale: Tensor
+    network_scale: Tensor  # zero while the network is off
+    mask: Tensor  # (terms, outputs)
+    factors: Tensor
+    _active: Tensor
+    _active_factors: Tensor
+
+    def __init__(self, inputs: int, outputs: int, terms: Sequence[Term], network: nn.Module | None) -> None:
+        super().__init__()
+        self.terms, self.network = list(terms), network
+        self.coefficients = nn.Parameter(torch.zeros(len(terms), outputs))
+        for name, values in {
+            "centre": torch.zeros(inputs),
+            "spread": torch.ones(inputs),
+            "offset": torch.zeros(inputs),
+            "size": torch.ones(inputs),
+            "rate_scale": torch.ones(outputs),
+            "network_scale": torch.zeros(outputs),
+            "mask": torch.zeros(len(terms), outputs, dtype=torch.bool),
+        }.items():
+            self.register_buffer(name, values)
+        degree = max([1, *map(len, terms)])
+        padded = [[*term, *[inputs] * (degree - len(term))] for term in terms]  # with the constant 1
+        self.register_buffer("factors", torch.tensor(padded).long().view(-1, degree), persistent=False)
+        self.double()
+        self.register_load_state_dict_post_hook(Field._refresh)
+        self._refresh()
+
+    def _refresh(self, *_: object) -> None:
+        active = torch.nonzero(self.mask.any(1))[:, 0]
+        degree = max([1, *(len(self.terms[k]) for k in active.tolist())])
+        self.register_buffer("_active", active, persistent=False)
+        self.register_buffer("_active_factors", self.factors[active, :degree], persistent=False)
+        self.uses_network = self.network is not None and bool(self.network_scale.any())
+
+    @torch.no_grad()
+    def standardise(self, inputs: Tensor, rate_scale: Tensor) -> None:
+        """Take the scaling from a table of inputs, so that no unit matters."""
+        centre, spread = inputs.mean(0), inputs.std(0, correction=0)
+        constant = spread <= 1e-12 * centre.abs()
+        spread = torch.where(constant, torch.where(centre == 0, 1, centre.abs()), spread)
+        digit = 10 ** spread.log10().floor()  # a round offset keeps the equation readable
+        offset = torch.where(centre.abs() > FAR_FROM_ZERO * spread, (centre / digit).round() * digit, 0)
+        offset = torch.where(constant, centre, offset)
+        self.centre.copy_(centre)
+        self.spread.copy_(spread)
+        self.offset.copy_(offset)
+        self.size.copy_(torch.hypot(spread, centre - offset))
+        self.rate_scale.copy_(rate_scale)
+
+    @torch.no_grad()
+    def set_polynomial(self, coefficients: Tensor, mask: Tensor | None = None) -> None:
+        self.mask.copy_(coefficients != 0 if mask is None else mask)
+        self.coefficients.copy_(coefficients * self.mask)
+        self._refresh()
+
+    @torch.no_grad()
+    def switch_network_on(self, scale: Tensor) -> None:
+        """`scale` is the size of what the network has to add to each rate."""
+        self.network_scale.copy_(scale)
+        self._refresh()
+
+    def monomials(self, inputs: Tensor, factors: Tensor | None = None) -> Tensor:
+        """The values of the library's terms, or of those with these `factors`."""
+        scaled = nn.functional.pad((inputs - self.offset) / self.size, (0, 1), value=1.0)
+        first, *others = (self.factors if factors is None else factors).unbind(1)
+        flat = scaled.reshape(-1, scaled.shape[-1]).T.contiguous()
+        product = flat.index_select(0, first)
+        for factor in others:
+            product = product * flat.index_select(0, factor)
+        return product.T.reshape(*inputs.shape[:-1], len(first))
+
+    def polynomial(self, inputs: Tensor) -> Tensor:
+        weights = (self.coefficients * self.mask)[self._active] * self.rate_scale
+        return self.monomials(inputs, self._active_factors) @ weights
+
+    def residual(self, inputs: Tensor) -> Tensor:
+        """The network's part of the rate."""
+        assert self.network is not None
+        return self.network((inputs - self.centre) / self.spread) * self.network_scale
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.uses_network:
+            return self.polynomial(inputs)
+        if len(self._active) == 0:
+            return self.residual(inputs)
+        return self.polynomial(inputs) + self.residual(inputs)
+
+    @torch.no_grad()
+    def network_share(self, inputs: Tensor) -> float:
+        """The network's RMS as a share of the two parts' together, for the largest over the rates."""
+        if not self.uses_network:
+            return 0.0
+        network, polynomial = (part(inputs).norm(dim=0) for part in (self.residual, self.polynomial))
+        return float((network / (network + polynomial).clamp(min=1e-300)).max())

@@ -1,0 +1,109 @@
+"""Matching a field to estimated time derivatives, with no simulation."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lightning_modules.fields.field import Field
+from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
+from lightning_modules.fitting.selection import simplest, subsets
+
+# Shares by which a term must cut the loss. Each gives a candidate, from sparse to rich.
+PRICES = (1.0, 0.2, 0.04, 0.005)
+# A sparser candidate wins while its roll-outs are at most this many times worse than the best.
+LENIENCY = 1.15
+# Rounding in the normal equations hides any loss below this share of the rates' own size.
+ROUNDING = 1e-13
+
+
+class Samples(NamedTuple):
+    """Inputs (rows, inputs), the rates to match (rows, outputs), and the residuals' weights."""
+
+    inputs: Tensor
+    rates: Tensor
+    weights: Tensor
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return self._make(part[rows] for part in self)
+
+    def blocks(self, size: int) -> Iterable[Self]:
+        return (self.take(slice(start, start + size)) for start in range(0, len(self.inputs), size))
+
+    def draw(self, count: int, generator: torch.Generator) -> Self:
+        if count >= len(self.inputs):
+            return self
+        return self.take(torch.randperm(len(self.inputs), generator=generator)[:count])
+
+    def errors(self, field: Field) -> Tensor:
+        return (field(self.inputs) - self.rates) * (self.weights / field.rate_scale)
+
+
+class Matching(Problem):
+    def __init__(self, field: Field, samples: Samples) -> None:
+        super().__init__(field)
+        self.samples = samples
+
+    @property
+    def count(self) -> int:
+        return self.samples.rates.numel()
+
+    def residuals(self) -> Tensor:
+        return self.samples.errors(self.field)[None]
+
+    def normal(self) -> Normal:
+        def block(samples: Samples) -> tuple[Tensor, Tensor]:
+            jacobian = self.tunables.jacobian(samples.inputs)
+            jacobian *= (samples.weights / self.field.rate_scale)[..., None]
+            return samples.errors(self.field).view(1, -1), jacobian.flatten(0, 1)[None]
+
+        normal = normal_equations(map(block, self.samples.blocks(1024)), 0)
+        return normal._replace(local=normal.local[:1])
+
+
+def regression(field: Field, samples: Samples) -> Tensor:
+    """For each output, the Gram matrix of the library's terms with the rate as a last column."""
+    grams = []
+    for output, scale in enumerate(field.rate_scale):
+        total = 0 * samples.inputs.new_zeros(())
+        for inputs, rates, weights in samples.blocks(4096):
+            table = torch.cat([field.monomials(inputs), rates[:, output, None] / scale], 1)
+            table *= weights[:, output, None]
+            total = total + table.T @ table
+        grams.append(total)
+    return torch.stack(grams)
+
+
+def candidates(field: Field, grams: Tensor, rows: int, dense: bool) -> list[Tensor]:
+    """Distinct tables of coefficients, the sparsest first. With `dense`, every term is kept."""
+    if dense:
+        inverse = torch.linalg.pinv(grams[:, :-1, :-1], rtol=1e-12, hermitian=True)
+        return [(inverse @ grams[:, :-1, -1:])[..., 0].T]
+    most = max(2, rows // 4)
+    found = [subsets(g[:-1, :-1], g[:-1, -1], float(g[-1, -1]), field.terms, most) for g in grams]
+    linear = [[s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found]
+    least = math.log(rows) / rows
+    choices = [(found, max(price, least)) for price in PRICES] + [(linear, max(PRICES[-1], least))]
+    tables: list[Tensor] = []
+    for options, price in choices:
+        table = torch.zeros_like(field.coefficients.detach())
+        for output, (each, gram) in enumerate(zip(options, grams, strict=True)):
+            best = simplest(each, price, ROUNDING * float(gram[-1, -1]))
+            table[list(best.columns), output] = torch.from_numpy(best.coefficients).to(table)
+        if not any(torch.equal(table != 0, other != 0) for other in tables):
+            tables.append(table)
+    return sorted(tables, key=lambda table: int(table.count_nonzero()))
+
+
+def choose(field: Field, tables: list[Tensor], score: Callable[[], float], enough: float) -> None:
+    """Leave the field with the sparsest of `tables` whose `score` is about the best."""
+    scores = []
+    for table in tables if len(tables) > 1 else []:
+        field.set_polynomial(table)
+        scores.append(score())
+        if scores[-1] <= enough:
+            return
+    bar = LENIENCY * min(scores, default=0)
+    field.set_polynomial(tables[next((k for k, s in enumerate(scores) if s <= bar), 0)])

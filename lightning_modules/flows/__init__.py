@@ -1,0 +1,1 @@
+"""Flows: how a field of first order in time is fed and integrated."""

@@ -1,0 +1,34 @@
+"""What FNODE and NeuralODE ask of an ODE or a PDE."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from datamodules.targets import Targets
+from datamodules.trajectories import Trajectories
+from lightning_modules.fields.field import Field
+from lightning_modules.fitting.matching import Samples
+from solvers.controls import Control
+
+
+class Flow(ABC):
+    """`strict` asks for the solver's full accuracy and patience, which a fit's own checks spare."""
+
+    field: Field
+    strict = True
+
+    @abstractmethod
+    def samples(self, targets: Targets) -> Samples:
+        """The field's inputs and the rates to match, in random order."""
+
+    @abstractmethod
+    def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
+        """As `matching.regression`, and the number of independent rows behind it."""
+
+    @abstractmethod
+    def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
+        """(trajectories, samples, *grid, states), NaN from where a trajectory diverges."""
+
+    @abstractmethod
+    def start(self, history: Trajectories) -> Tensor:
+        """The whole state at the last sample of each history."""

@@ -1,0 +1,92 @@
+"""What the schedule asks of a stage, and the two kinds of stage."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_modules.metrics import Score
+
+# A stage's result is kept if its validation error is below this many times the best so far.
+MUST_IMPROVE = 1.0
+MUST_EARN_ITS_PLACE = 0.85  # for a stage that makes the model more complex
+MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the comparison
+MUST_NOT_BREAK = 2.0  # for the refit, whose worth is in data that validation has already used
+ALWAYS = math.inf
+
+
+@dataclass(kw_only=True)
+class Stage(ABC):
+    """Attributes:
+    wanted: Whether to run, given the score of the best model so far.
+    begin: Changes values of the model before the first epoch.
+    demand: See `MUST_IMPROVE`.
+    provisional: The next stage goes on from this one's result, even if it was not kept.
+    patience: Epochs without a better score after which the stage ends.
+    goal: A score at which the stage ends.
+    augmented: Its targets gain from Algorithm 1, after which it runs again.
+    """
+
+    name: str
+    steps: int
+    epochs: int = 1
+    wanted: Callable[[Score], bool] = lambda score: True
+    begin: Callable[[], None] = lambda: None
+    demand: float = MUST_IMPROVE
+    provisional: bool = False
+    patience: int = 1_000_000
+    goal: float = 0.0
+    augmented: bool = False
+
+    def learning_rate(self, epoch: int) -> float:
+        return 0.0
+
+    @abstractmethod
+    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
+        """`generator` is seeded from the epoch, so that a resumed fit draws the same batches."""
+
+    @abstractmethod
+    def step(self, index: int) -> Tensor | float:
+        """A loss for Adam to lower, or the plain value of one that the stage has lowered itself."""
+
+
+@dataclass(kw_only=True)
+class GradientStage(Stage):
+    """Adam on `losses(generator)`, at a rate that falls along a cosine to `rate × decay`."""
+
+    losses: Callable[[torch.Generator], Iterator[Tensor]]
+    rate: float
+    decay: float = 0.01
+    _losses: Iterator[Tensor] = field(init=False)
+
+    def learning_rate(self, epoch: int) -> float:
+        fall = (1 + math.cos(math.pi * epoch / max(1, self.epochs - 1))) / 2
+        return self.rate * (self.decay + (1 - self.decay) * fall)
+
+    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
+        self._losses = self.losses(generator)
+
+    def step(self, index: int) -> Tensor | float:
+        return next(self._losses, math.nan)
+
+
+@dataclass(kw_only=True)
+class SolveStage(Stage):
+    """Each epoch runs `solve(epoch)` to its end. It yields a loss whenever it has moved."""
+
+    solve: Callable[[int], Iterator[float]]
+    _losses: Iterator[float] = field(init=False)
+    _loss: float = math.nan
+
+    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
+        self._losses, self._loss = self.solve(epoch), math.nan
+
+    @torch.no_grad()
+    def step(self, index: int) -> float:
+        for self._loss in self._losses:  # noqa: B020
+            if index < self.steps - 1:
+                break
+        return self._loss

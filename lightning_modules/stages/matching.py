@@ -1,0 +1,61 @@
+"""Stages that fit a field to estimated derivatives."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_modules.fields.tunables import Tunables
+from lightning_modules.fitting.least_squares import minimise
+from lightning_modules.fitting.matching import Matching, candidates, choose
+
+if TYPE_CHECKING:
+    from lightning_modules.first_order import FirstOrderModel
+
+# Residuals that one second-order step on the network looks at.
+NETWORK_RESIDUALS = 8000
+
+
+@torch.no_grad()
+def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[float]:
+    """The sparsest polynomial that matches the derivatives and rolls out well."""
+    field, samples = model.field, model.samples(whole)
+    grams, rows = model.flow.regression(model.targets(whole), samples)
+    tables = candidates(field, grams, rows, dense=model.hparams["field"] == "linear")
+    choose(field, tables, lambda: model.score().error, model.threshold)
+    yield float(samples.take(slice(2**14)).errors(field).square().mean())
+
+
+@torch.no_grad()
+def switch_network_on(model: "FirstOrderModel") -> None:
+    """Scale the network to what the polynomial leaves."""
+    field, samples = model.field, model.samples()
+    if not field.uses_network:
+        left = samples.errors(field).square().mean(0).sqrt()
+        field.switch_network_on(field.rate_scale * torch.where(left > 1e-6 * left.max(), left, 0))
+
+
+def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Iterator[Tensor]:
+    """Equation 5 on random batches, for the network alone."""
+    field, (inputs, rates, weights) = model.field, model.samples()
+    with torch.no_grad():
+        left = rates - field.polynomial(inputs)
+        weights = weights / torch.where(field.network_scale > 0, field.network_scale, torch.inf)
+    table = torch.cat([inputs, left, weights], 1)
+    sizes = [inputs.shape[1], left.shape[1], left.shape[1]]
+    while True:
+        rows = torch.randint(len(table), (model.hparams["batch_size"],), generator=generator)
+        x, target, weight = table.index_select(0, rows.to(table.device)).split(sizes, 1)
+        errors = (field.residual(x) - target) * weight
+        yield errors.square().mean() if model.hparams["squared"] else errors.norm(dim=1).mean()
+
+
+def second_order(model: "FirstOrderModel", epoch: int, iterations: int, whole: bool = False) -> Iterator[float]:
+    """Levenberg-Marquardt on the polynomial and the network together, on a fresh draw of samples."""
+    field = model.field
+    rows = NETWORK_RESIDUALS // len(field.rate_scale)
+    samples = model.samples(whole).draw(rows, torch.Generator().manual_seed(epoch))
+    problem = Matching(field, samples)
+    problem.tunables = Tunables(field, network=True)
+    yield from minimise(problem, iterations, tolerance=1e-3, ridge=problem.loss() / problem.count)

@@ -1,0 +1,53 @@
+"""The finish of an ODE fit: multiple shooting on the raw samples."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from datamodules.trajectories import Trajectories
+from lightning_modules.fields.tunables import Tunables
+from lightning_modules.fitting.least_squares import minimise
+from lightning_modules.fitting.selection import reselect
+from lightning_modules.fitting.shooting import Shooting
+from lightning_modules.flows.ordinary import OrdinaryFlow
+
+if TYPE_CHECKING:
+    from lightning_modules.first_order import FirstOrderModel
+
+# Samples in a window, in successive epochs: short windows forgive a poor start.
+WINDOWS = (12, 48, 120)
+# Samples that a fit of the polynomial looks at, and one of the network.
+POLYNOMIAL_SAMPLES = 2**17
+NETWORK_SAMPLES = 6000
+# A mean squared error below this is the solver's own.
+FLOOR = 1e-13
+
+
+def guided_windows(model: "FirstOrderModel", length: int, samples: int, whole: bool = False) -> tuple[Trajectories, torch.Tensor]:
+    """Windows of the training data, and a smooth estimate of the whole state along them."""
+    flow, data = model.flow, model.interpolated(model.data.observed(whole))
+    assert isinstance(flow, OrdinaryFlow)
+    # Smoothing needs longer stretches than the windows, but not all of a very long record.
+    stretches = data.windows(16 * max(length, 64), 1, max(8, 2 * samples // min(16 * max(length, 64), data.times.shape[1])))
+    both = replace(stretches, states=torch.cat([stretches.states, flow.guide(stretches)], -1))
+    windows = both.windows(length, 1, max(8, samples // min(length, data.times.shape[1])))
+    observed = data.states.shape[-1]
+    guide = windows.states[..., observed:]
+    guide = torch.where(guide.isfinite(), guide, guide[:, :1])
+    return replace(windows, states=windows.states[..., :observed]), guide
+
+
+def shoot(model: "FirstOrderModel", length: int, iterations: int, whole: bool = False) -> Iterator[float]:
+    """Fit whatever the field has in use. A polynomial alone may also change its terms."""
+    field = model.field
+    windows, guide = guided_windows(model, length, NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES, whole)
+    problem = Shooting(field, windows, guide, model.weights_of(windows.states))
+    problem.drop_diverging()
+    if field.uses_network or model.hparams["field"] != "default":
+        problem.tunables = Tunables(field, network=True)
+        ridge = problem.loss() / problem.count
+        yield from minimise(problem, iterations, tolerance=1e-3, ridge=ridge, anchor=problem.vector())
+    else:
+        yield from reselect(problem, iterations, FLOOR * problem.count)

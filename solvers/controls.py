@@ -1,0 +1,178 @@
+"""Controls: objects that give u(t) at any time, for each trajectory of a batch."""
+
+from abc import ABC, abstractmethod
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Control(ABC):
+    @abstractmethod
+    def __call__(self, t: Tensor) -> Tensor:
+        """u at float64 times (trajectories, n), as (trajectories, n, *grid, channels)."""
+
+    @abstractmethod
+    def take(self, rows: Tensor) -> "Control":
+        """The controls of these trajectories."""
+
+    def with_degree(self, degree: int) -> "Control":
+        """The same samples under another interpolation, if the control is made of samples."""
+        return self
+
+    def jumps(self, t: Tensor) -> Tensor:
+        """Where the control changes by a step at the times t."""
+        return torch.zeros_like(t, dtype=torch.bool)
+
+
+class NoControl(Control):
+    def __call__(self, t: Tensor) -> Tensor:
+        return t.new_zeros(*t.shape, 0)
+
+    def take(self, rows: Tensor) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class FourierControl(Control):
+    """u = mean + a Fourier series in t, squashed to ±`bound` about the mean."""
+
+    frequencies: Tensor  # (modes,)
+    weights: Tensor  # (trajectories, 2 × modes, channels): the cosines', then the sines'
+    mean: float = 0.0
+    bound: float | None = None
+
+    def __call__(self, t: Tensor) -> Tensor:
+        weights, frequencies = self.weights.to(t.device), self.frequencies.to(t.device)
+        shared = bool((t == t[:1]).all())
+        parts = []
+        for block in (t[:1] if shared else t).split(max(1, 2**14 // (1 if shared else len(t))), 1):
+            angle = block[..., None] * frequencies
+            parts.append(torch.cat([angle.cos(), angle.sin()], -1) @ weights)
+        wave = torch.cat(parts, 1)
+        return self.mean + (wave if self.bound is None else self.bound * (wave / self.bound).tanh())
+
+    def take(self, rows: Tensor) -> Self:
+        return replace(self, weights=self.weights[rows.cpu()])
+
+
+@dataclass(frozen=True)
+class SeparableControl(Control):
+    """u(x, t) = profile(x) + signal(t), with profiles of (trajectories, *grid, channels)."""
+
+    profile: Tensor
+    signal: Control
+
+    def __call__(self, t: Tensor) -> Tensor:
+        signal = self.signal(t)
+        signal = signal.view(*t.shape, *[1] * (self.profile.ndim - 2), signal.shape[-1])
+        return self.profile.to(t.device)[:, None] + signal
+
+    def take(self, rows: Tensor) -> "SeparableControl":
+        return SeparableControl(self.profile[rows.cpu()], self.signal.take(rows))
+
+    def with_degree(self, degree: int) -> "SeparableControl":
+        return SeparableControl(self.profile, self.signal.with_degree(degree))
+
+    def jumps(self, t: Tensor) -> Tensor:
+        return self.signal.jumps(t)
+
+
+class SampledControl(Control):
+    """Splines through `values` (trajectories, samples, *grid, channels), held beyond their ends.
+
+    Degree 0 holds each sample until the next. A channel that moves only by isolated steps is held
+    whatever the degree, since a spline would ring there. Samples past `lengths` are padding.
+    """
+
+    def __init__(self, times: Tensor, values: Tensor, lengths: Tensor, degree: int = 3) -> None:
+        self._times, self._values, self._lengths = times.cpu(), values.cpu(), lengths.cpu()
+        self._degree = degree
+        self._rows = torch.arange(len(times))
+        self._splines: dict[int, Tensor] = {}  # shared with every copy, as is the index
+        self._index: list[Tensor] = []
+        moves = (self._values[:, 1:] != self._values[:, :-1]).flatten(2)
+        after_move = (moves[:, 1:] & moves[:, :-1]).sum((0, 1))
+        self._stepped = after_move <= 0.25 * moves.sum((0, 1))
+
+    def __call__(self, t: Tensor) -> Tensor:
+        device, t, rows = t.device, t.cpu().contiguous(), self._rows[:, None]
+        if not self._index:
+            # Whole-number keys find each trajectory's interval in one search, without rounding.
+            levels, ranks = self._times.unique(return_inverse=True)
+            self._index += [levels, (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten()]
+        levels, keys = self._index
+        rank = (torch.searchsorted(levels, t, right=True) - 1).clamp(min=0)
+        found = torch.searchsorted(keys, rank + rows * len(levels), right=True) - 1
+        sample = (found - rows * self._times.shape[1]).clamp(min=0).minimum(self._lengths[rows] - 1)
+        elapsed = (t - self._times[rows, sample]).clamp(min=0)[..., None]
+        spline = self._spline()
+        value = spline[0][rows, sample]
+        for coefficient in spline[1:]:
+            value = torch.addcmul(coefficient[rows, sample], value, elapsed)
+        return value.view(*t.shape, *self._values.shape[2:]).to(device)
+
+    def take(self, rows: Tensor) -> Self:
+        other = copy(self)
+        other._rows = self._rows[rows.cpu()]
+        return other
+
+    def with_degree(self, degree: int) -> Self:
+        other = copy(self)
+        other._degree = degree
+        return other
+
+    def jumps(self, t: Tensor) -> Tensor:
+        held = (self._stepped | (self._degree == 0)).to(t.device)
+        if not held.any():
+            return super().jumps(t)
+        return (self(t) != self(torch.nextafter(t, t - 1))).flatten(2)[..., held].any(-1)
+
+    def _spline(self) -> Tensor:
+        """Each interval's polynomial, highest power first: (powers, trajectories, samples, values)."""
+        if self._degree not in self._splines:
+            from scipy.interpolate import make_interp_spline
+
+            values = self._values.flatten(2).double().numpy()
+            powers = np.zeros((self._degree + 1, *values.shape))
+            powers[-1] = values
+            smooth = np.flatnonzero(~self._stepped.numpy())
+            for rows in same_grid(self._times) if len(smooth) and self._degree else []:
+                length, index = int(self._lengths[rows[0]]), rows.numpy()
+                degree = max((k for k in (1, 3, 5) if k <= min(self._degree, length - 1)), default=0)
+                knots = self._times[rows[0], :length].numpy()
+                if degree:
+                    data = values[index, :length][..., smooth]
+                    spline = make_interp_spline(knots, data, degree, axis=1)
+                    for k in range(1, degree + 1):
+                        where = np.ix_(index, np.arange(length - 1), smooth)
+                        powers[-1 - k][where] = spline(knots[:-1], k) / np.prod(range(1, k + 1))
+            self._splines[self._degree] = torch.from_numpy(powers)
+        return self._splines[self._degree]
+
+
+def from_samples(times: Tensor, values: Tensor, lengths: Tensor) -> Control:
+    """The control through `values`, stored in its most compact form."""
+    if values.shape[-1] == 0:
+        return NoControl()
+    if values.ndim == 3:
+        return SampledControl(times, values, lengths)
+    signal = values.flatten(2, -2)[:, :, 0].double()
+    signal = signal - signal[:, :1]
+    control = SeparableControl(values[:, 0].double(), SampledControl(times, signal, lengths))
+    rounding = 1e-6 * float(values[:, :: -(-values.shape[1] // 16)].abs().max())
+    for row in torch.arange(len(times)).split(1):
+        if float((control.take(row)(times[row]) - values[row]).abs().max()) > rounding:
+            return SampledControl(times, values, lengths)
+    return control
+
+
+def same_grid(times: Tensor) -> list[Tensor]:
+    """The trajectories' indices, in groups that have identical times."""
+    groups: dict[bytes, list[int]] = {}
+    for row, values in enumerate(times.cpu().numpy()):
+        groups.setdefault(values.tobytes(), []).append(row)
+    return [torch.tensor(rows) for rows in groups.values()]

@@ -1,0 +1,1 @@
+"""Fourier derivatives in time and space."""

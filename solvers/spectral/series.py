@@ -1,0 +1,185 @@
+"""Fourier series fitted to short records that are not periodic.
+
+Records are (samples, columns, channels) in float64. All columns of a channel share one cutoff,
+which is the one that best predicts a sample left out.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The highest degree of the polynomial that takes up the mismatch between a record's two ends.
+DEGREE = 10
+# Columns that are enough to choose a cutoff from.
+JURY = 48
+
+
+class Fit(NamedTuple):
+    """The smoothed values and their rates, and how far each rate can be trusted, in (0, 1]."""
+
+    values: Tensor
+    rates: Tensor
+    trust: Tensor  # broadcasts against the rates
+    band: Tensor  # for each channel, the cutoff as a share of the Nyquist frequency
+    error: Tensor  # for each channel, the typical error of a sample predicted from the others
+
+
+def _trust(variance: Tensor) -> Tensor:
+    """1 for a rate as certain as the typical one, and less in proportion for the others."""
+    return (2 * variance.nanmedian(0).values / variance.clamp(min=1e-300)).clamp(max=1)
+
+
+def _jury(columns: int) -> slice:
+    return slice(None, None, -(-columns // JURY))
+
+
+def _filter(spectrum: Tensor, keep: Tensor, length: int) -> Tensor:
+    return torch.fft.irfft(spectrum * keep[:, None], length, dim=0)
+
+
+class _Continuation:
+    """For even samples: modes up to a cutoff, plus a polynomial fitted to the modes above it."""
+
+    def __init__(self, length: int, like: Tensor) -> None:
+        self.length = length
+        x = torch.linspace(-1, 1, length, dtype=like.dtype, device=like.device)
+        values, slopes = [torch.ones_like(x), x], [torch.zeros_like(x), torch.ones_like(x)]
+        for k in range(1, min(DEGREE, length - 1)):  # Legendre's recurrences
+            slopes.append(slopes[-2] + (2 * k + 1) * values[-1])
+            values.append(((2 * k + 1) * x * values[-1] - k * values[-2]) / (k + 1))
+        self._spectrum = torch.fft.rfft(torch.stack(values[1:], 1), dim=0)
+        self._slopes = torch.stack(slopes[1:], 1) * (2 / (length - 1))
+        self.modes = torch.arange(len(self._spectrum), device=like.device)
+        self.omega = self.modes.to(like.dtype) * (2 * math.pi / length)
+
+    def tails(self, cutoff: int) -> tuple[Tensor, Tensor]:
+        """An orthonormal basis of the polynomials less their modes up to `cutoff`, and its slopes."""
+        spare = max(1, self.length - 2 * cutoff - 1)
+        spectrum = self._spectrum[:, :spare]
+        basis, factor = torch.linalg.qr(_filter(spectrum, self.modes > cutoff, self.length))
+        rank = int((factor.diagonal().abs() > 1e-10 * self.length**0.5).int().cumprod(0).sum())
+        low = _filter(spectrum[:, :rank], 1j * self.omega * (self.modes <= cutoff), self.length)
+        slopes = torch.linalg.solve_triangular(
+            factor[:rank, :rank], self._slopes[:, :rank] - low, upper=True, left=False
+        )
+        return basis[:, :rank], slopes
+
+    def left_out_errors(self, spectrum: Tensor, cutoff: int) -> Tensor:
+        """(degrees, channels), from the spectrum (modes, columns, channels)."""
+        basis, _ = self.tails(cutoff)
+        residual = _filter(spectrum.flatten(1), self.modes > cutoff, self.length)
+        free = 1 - (2 * cutoff + 1) / self.length - basis.square().cumsum(1)
+        weights = basis.T @ residual
+        errors = []
+        for k in range(basis.shape[1]):
+            residual = residual - basis[:, k, None] * weights[k]
+            # The cap keeps the two ends, which are extrapolated, from deciding for all samples.
+            error = residual / free[:, k, None].clamp(min=1e-3 * float(free[:, k].median()))
+            usable = float(free[:, k].sum()) > 0.5
+            error = error.square().reshape(-1, spectrum.shape[-1]).mean(0)
+            errors.append(error if usable else torch.full_like(error, math.inf))
+        return torch.stack(errors)
+
+
+def fit_even(y: Tensor, cutoff: int | None = None, continuation: bool = True) -> Fit:
+    """A fit to samples one unit of time apart. Without `continuation` it is the plain real FFT."""
+    length, columns, channels = y.shape
+    model = _Continuation(length, y)
+    spectrum = torch.fft.rfft(y, dim=0)
+    highest = (length - 1) // 2
+    if not continuation:
+        choices = [(highest if cutoff is None else min(cutoff, highest), 0, 0.0)] * channels
+    elif length <= 3:
+        choices = [(0, length - 1, 0.0)] * channels
+    else:
+        top = min(highest - 1, int(0.95 * highest))
+        cutoffs = {0, top, *(round(top * 0.85**k) for k in range(int(math.log(top + 1) / 0.16)))}
+        choices = [(0, 1, math.inf)] * channels
+        for candidate in sorted(cutoffs) if cutoff is None else [min(cutoff, top)]:
+            errors, degrees = model.left_out_errors(spectrum[:, _jury(columns)], candidate).min(0)
+            for channel, error in enumerate(errors.sqrt().tolist()):
+                if error < choices[channel][2]:
+                    choices[channel] = (candidate, int(degrees[channel]) + 1, error)
+    parts = []
+    for channel, (kept, degree, _) in enumerate(choices):
+        basis, slopes = (part[:, :degree] for part in model.tails(kept if degree else 0))
+        low = model.modes <= kept
+        values = _filter(spectrum[..., channel], low, length)
+        weights = basis.T @ (y[..., channel] - values)
+        rates = _filter(spectrum[..., channel], 1j * model.omega * low, length) + slopes @ weights
+        variance = 2 * model.omega[low].square().sum() / length + slopes.square().sum(1)
+        parts.append((values + basis @ weights, rates, _trust(variance)[:, None]))
+    band, _, error = y.new_tensor(choices).T
+    values, rates, trust = (torch.stack(part, -1) for part in zip(*parts, strict=True))
+    return Fit(values, rates, trust, band / (length / 2), error)
+
+
+class _Regression:
+    """Least squares for a Fourier series at any times, with high modes held back by a ridge.
+
+    The period is twice the record's length, so its ends need not meet. The equations are solved
+    in their dual form, one for each sample.
+    """
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        """x in [0, 1] and y, NaN where missing, are (columns, samples)."""
+        self.modes = torch.arange(2 * x.shape[1] + 8, dtype=x.dtype, device=x.device)
+        angle = math.pi * x[..., None] * self.modes
+        self.basis = torch.cat([angle.cos(), angle.sin()], -1)
+        self.seen = y.isfinite()
+        self.mean = y.nanmean(1, keepdim=True)
+        self.y = (y - self.mean).nan_to_num()
+
+    def power(self, cutoff: float) -> Tensor:
+        power = (1 + (self.modes / cutoff) ** 2) ** -5
+        return (power / power.sum()).repeat(2)
+
+    def kernel(self, cutoff: float) -> Tensor:
+        basis = self.basis * self.seen[..., None]
+        return (basis * self.power(cutoff)) @ basis.mT
+
+    def left_out_errors(self, cutoff: float, ridges: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(self.kernel(cutoff))
+        inverse = 1 / (values.clamp(min=0)[..., None] + ridges)
+        errors = vectors @ (inverse * (vectors.mT @ self.y[..., None])) / (vectors**2 @ inverse)
+        # The mean of a low power, so that a few samples at the edge of a gap do not decide.
+        return errors[self.seen].abs().mean(0) * math.sqrt(math.pi / 2)
+
+    def solve(self, cutoff: float, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Values, slopes and the slopes' variance."""
+        kernel, power = self.kernel(cutoff), self.power(cutoff)
+        kernel.diagonal(dim1=1, dim2=2).add_(ridge)
+        cos, sin = self.basis.chunk(2, -1)
+        omega = math.pi * self.modes.repeat(2)
+        weighted = (self.basis * self.seen[..., None] * power).mT
+        across = (torch.cat([-sin, cos], -1) * omega) @ weighted
+        solved = torch.linalg.solve(kernel, torch.cat([self.y[..., None], across.mT], -1))
+        prior = (power * omega**2).sum() / 2
+        variance = (prior - (across * solved[..., 1:].mT).sum(-1)).clamp(min=1e-12 * float(prior))
+        values = (self.basis @ (weighted @ solved[..., :1]))[..., 0] + self.mean
+        return values, (across @ solved[..., :1])[..., 0], variance
+
+
+def fit_uneven(y: Tensor, t: Tensor) -> Fit:
+    """A fit to samples at times t (samples, columns), with NaN for those that are missing."""
+    length, columns, _ = y.shape
+    span = t[-1] - t[0]
+    x = ((t - t[0]) / span).T
+    ridges = 10.0 ** torch.arange(-13, 1, dtype=y.dtype, device=y.device)
+    cutoffs = [2.0**k for k in range(int(math.log2(length)) + 2)]
+    parts = []
+    for channel in y.permute(2, 1, 0):
+        jury = _Regression(x[_jury(3 * columns)], channel[_jury(3 * columns)])
+        errors = torch.stack([jury.left_out_errors(cutoff, ridges) for cutoff in cutoffs])
+        row, column = divmod(int(errors.nan_to_num(math.inf).argmin()), len(ridges))
+        solved = [
+            _Regression(*block).solve(cutoffs[row], float(ridges[column]))
+            for block in zip(x.split(64), channel.split(64), strict=True)
+        ]
+        values, slopes, variance = (torch.cat(part).T for part in zip(*solved, strict=True))
+        trust = _trust((variance / span**2).flatten()).view(variance.shape)
+        band = min(1.0, cutoffs[row] * float(ridges[column]) ** -0.1 / length)
+        parts.append((values, slopes / span, trust, y.new_tensor(band), errors[row, column]))
+    return Fit(*(torch.stack(part, -1) for part in zip(*parts, strict=True)))
