@@ -2,5 +2,7 @@
 
 from lightning_modules.checkpoint import load
 from lightning_modules.fnode import FNODE
+from lightning_modules.neural_fde import NeuralFDE
+from lightning_modules.neural_ode import NeuralODE
 
-__all__ = ["FNODE", "load"]
+__all__ = ["FNODE", "NeuralFDE", "NeuralODE", "load"]

@@ -43,6 +43,7 @@ class FieldModel(LightningModule, ABC):
     small_network: ClassVar[tuple[int, int, str]]
     paper_network: ClassVar[tuple[int, int, str]]
     field: Field
+    flow: Any
 
     def __init__(self) -> None:
         super().__init__()
@@ -177,7 +178,9 @@ class FieldModel(LightningModule, ABC):
         if batch is None:
             return None
         batch = self.with_start(batch.to(self.device))
+        self.flow.strict = name != "val"  # comparing models needs less of the solver
         predicted = self.forecast(batch)
+        self.flow.strict = True
         self._errors[batch.label or name].update(predicted, batch, self.spread, self.weights_of(batch.states))
         return predicted
 

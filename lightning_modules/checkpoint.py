@@ -9,8 +9,10 @@ from datamodules.errors import InputError, require
 from lightning_modules.base import FORMAT, FieldModel
 from lightning_modules.fields.networks import BUILT_IN
 from lightning_modules.fnode import FNODE
+from lightning_modules.neural_fde import NeuralFDE
+from lightning_modules.neural_ode import NeuralODE
 
-MODELS: dict[str, type[FieldModel]] = {kind.__name__: kind for kind in (FNODE,)}
+MODELS: dict[str, type[FieldModel]] = {kind.__name__: kind for kind in (FNODE, NeuralFDE, NeuralODE)}
 
 
 def read(path: str | Path) -> dict[str, Any]:

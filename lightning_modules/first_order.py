@@ -1,7 +1,6 @@
 """What FNODE and NeuralODE share: a field of first order in time, and its flow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,14 +11,18 @@ from datamodules.trajectories import Trajectories
 from lightning_modules.base import INTERPOLATIONS, FieldModel, for_axes
 from lightning_modules.fields.equation import right_hand_sides
 from lightning_modules.fields.library import ordinary_terms
+from lightning_modules.fitting.history import FEWEST_TO_JUDGE
 from lightning_modules.fitting.matching import Samples
 from lightning_modules.flows.base import Flow
 from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.metrics import Score
+from lightning_modules.stages import matching, shooting
+from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
 from lightning_modules.structure import choose_structure
 
 # Validation runs side by side on stretches of up to this many samples, after some history.
 VALIDATION_WINDOW = 200
-MOST_WINDOWS = 128
+FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 MOST_HISTORY = 32
 # The history that `test` gives a model with hidden states, unless it is told otherwise.
 HIDDEN_HISTORY = 50
@@ -85,25 +88,43 @@ class FirstOrderModel(FieldModel):
 
     def make_validation_set(self) -> Trajectories:
         data = self.data.splits.validation
-        history = min(MOST_HISTORY, max(1, int(data.lengths.max()) // 8))
+        history = min(MOST_HISTORY, int(data.lengths.max()) // 8)
+        history = history if history > FEWEST_TO_JUDGE else 1 + 2 * self.spec["hidden"]
         first = (data.context - history).clamp(min=0)
-        windows = data.windows(VALIDATION_WINDOW + history, history, MOST_WINDOWS, first)
+        scored = data.lengths - first
+        # Few windows would reward a model that happens to suit their starts, so these are staggered.
+        copies = -(-FEWEST_WINDOWS // int((-(-scored // VALIDATION_WINDOW)).sum()))
+        rows = torch.arange(len(data)).repeat_interleave(copies)
+        delay = torch.arange(copies).repeat(len(data)) * scored[rows].clamp(max=VALIDATION_WINDOW) // (2 * copies)
+        windows = data.take(rows).windows(VALIDATION_WINDOW + history, history, MOST_WINDOWS, first[rows] + delay)
         return windows if len(windows) else data
 
-    @contextmanager
-    def quickly(self) -> Iterator[None]:
-        """Roll out only as accurately and patiently as a comparison of models needs."""
-        before, self.flow.strict = self.flow.strict, False
-        try:
-            yield
-        finally:
-            self.flow.strict = before
+    def least_squares_stage(self) -> Stage:
+        return SolveStage(name="least squares", solve=lambda epoch: matching.least_squares(self), steps=1, augmented=True)
 
-    def _evaluate(self, batch: Trajectories | None, name: str) -> Tensor | None:
-        if name != "val":
-            return super()._evaluate(batch, name)
-        with self.quickly():
-            return super()._evaluate(batch, name)
+    def shooting_stage(self, name: str, wanted: Callable[[Score], bool], **rules: Any) -> Stage:
+        return SolveStage(
+            name=name,
+            solve=lambda epoch: shooting.shoot(self, shooting.WINDOWS[epoch], 10),
+            wanted=wanted,
+            steps=20,
+            epochs=len(shooting.WINDOWS),
+            patience=2,
+            **{"goal": self.threshold} | rules,
+        )
+
+    def refit_stages(self, goal: float) -> list[Stage]:
+        """Repeat what gave the best model with the validation data too, where they are to be used."""
+
+        def solve(epoch: int) -> Iterator[float]:
+            if self.schedule.kept("least squares"):
+                return matching.least_squares(self, whole=True)
+            if self.schedule.kept("matching"):
+                return matching.second_order(self, epoch, 8, whole=True)
+            return shooting.shoot(self, shooting.WINDOWS[1 + epoch], 6, whole=True)
+
+        refit = SolveStage(name="refit on all data", solve=solve, steps=20, epochs=2, demand=MUST_NOT_BREAK, goal=goal)
+        return [refit] if self.data.splits.whole is not None else []
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
         last, lengths = history.lengths - 1, data.lengths

@@ -1,6 +1,5 @@
 """Fourier Neural ODEs: a field matched to spectral time derivatives."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
@@ -8,10 +7,10 @@ from datamodules.targets import Derivative
 from lightning_modules.callbacks.augmentation import Augmentation
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.metrics import Score
-from lightning_modules.stages import matching, shooting
+from lightning_modules.stages import matching
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
-    MUST_NOT_BREAK,
+    MUST_IMPROVE,
     MUST_NOT_HARM,
     GradientStage,
     SolveStage,
@@ -24,6 +23,12 @@ NOISE = 0.9
 FEWEST_FOR_NETWORK = 100
 # A cutoff below this share of the Nyquist frequency means that the samples are dense enough.
 DENSE = 0.3
+# Where the samples' roughness is below this share of the error, the derivatives are as good as exact.
+EXACT = 1e-4
+# A network stops at this multiple of the threshold, since each further digit takes it seconds.
+NETWORK_SLACK = 100
+# Above this validation error the field is far from the truth, and shooting makes the best of that.
+MISFIT = 1e-4
 
 
 class FNODE(FirstOrderModel):
@@ -40,6 +45,7 @@ class FNODE(FirstOrderModel):
         augmentations: int = 3,
         threshold: float = 1e-8,
         finish: bool = True,
+        refit: bool = True,
         second_order: bool = True,
         squared: bool = True,
         width: int | None = None,
@@ -64,6 +70,7 @@ class FNODE(FirstOrderModel):
             augmentations: The most times that Algorithm 1 doubles the samples.
             threshold: The validation score, a share of the variance, that ends the fit.
             finish: End with multiple shooting on the raw samples, where it helps.
+            refit: End on the training and validation data together, for a user's file.
             second_order: Follow Adam with Levenberg-Marquardt on the matching loss.
             squared: False gives the paper's unsquared norm.
             width: Of the network's layers.
@@ -86,6 +93,10 @@ class FNODE(FirstOrderModel):
             return derivative
         return derivative._replace(cutoff=derivative.cutoff * 2**self.augmentation.doublings)
 
+    def _roughness(self) -> float:
+        """The squared error of a sample that is predicted from its neighbours, over the variance."""
+        return float((self.targets().error.to(self.device) / self.spread).square().mean())
+
     def gains_from_midpoints(self, error: float) -> bool:
         """Whether sparse samples, not noise or the field, may be what limits the fit."""
         if self.spec["hidden"]:
@@ -94,83 +105,68 @@ class FNODE(FirstOrderModel):
             return True
         if self.augmentation is not None and self.augmentation.doublings:
             return True
-        targets = self.targets()
-        rough = float((targets.error.to(self.device) / self.spread).square().mean())
-        return float(targets.band.max()) > DENSE and rough > 1e-4 * error
+        return float(self.targets().band.max()) > DENSE and self._roughness() > EXACT * error
 
     def progress(self) -> dict[str, float]:
         targets = self.targets() if self.trainer.state.fn == "fit" else None
         return {"N": targets.samples, "K": targets.cutoff} if targets else {}
 
     def plan(self) -> list[Stage]:
-        field, options = self.field, self.hparams
-        polynomial = bool(field.terms)
-        finish = options["finish"] and not self.names.space
+        return [
+            *([self.least_squares_stage(), self._finish(network=False)] if self.field.terms else []),
+            *(self._network_stages() if self.field.network is not None else []),
+            *(self.refit_stages(self._goal(network=True)) if self.hparams["refit"] else []),
+        ]
+
+    def _goal(self, network: bool) -> float:
+        return self.threshold * (NETWORK_SLACK if network else 1)
+
+    def _network_stages(self) -> list[Stage]:
+        options, goal, alone = self.hparams, self._goal(network=True), not self.field.terms
+
+        def needed(score: Score) -> bool:
+            enough = self.targets().rates.numel() >= FEWEST_FOR_NETWORK
+            return alone or (enough and score.error > goal and score.whiteness < NOISE)
 
         def unfinished(score: Score) -> bool:
-            return score.error > self.threshold
+            return options["second_order"] and self.field.uses_network and score.error > goal
 
-        def needs_network(score: Score) -> bool:
-            enough = self.targets().rates.numel() >= FEWEST_FOR_NETWORK
-            return not polynomial or (enough and unfinished(score) and score.whiteness < NOISE)
+        adam = GradientStage(
+            name="matching",
+            losses=partial(matching.gradient_losses, self),
+            begin=partial(matching.switch_network_on, self),
+            wanted=needed,
+            steps=options["steps"],
+            epochs=options["epochs"] or (12 if alone else 1),
+            rate=options["learning_rate"],
+            decay=options["learning_rate_decay"],
+            demand=MUST_IMPROVE if alone else MUST_EARN_ITS_PLACE,
+            goal=goal,
+            augmented=not options["second_order"],
+        )
+        second = SolveStage(
+            name="second-order matching",
+            solve=lambda epoch: matching.second_order(self, epoch, 12),
+            wanted=unfinished,
+            steps=12,
+            epochs=4,
+            patience=1,
+            demand=MUST_IMPROVE if alone else MUST_EARN_ITS_PLACE,
+            continues=True,
+            goal=goal,
+            augmented=True,
+        )
+        return [adam, second, self._finish(network=True)]
 
-        def network_is_on(score: Score) -> bool:
-            return field.uses_network and unfinished(score)
+    def _finish(self, network: bool) -> Stage:
+        goal = self._goal(network)
 
-        def finishing(name: str, **rules: object) -> Stage:
-            def solve(epoch: int) -> Iterator[float]:
-                return shooting.shoot(self, shooting.WINDOWS[epoch], 10)
+        def helps(score: Score) -> bool:
+            if not self.hparams["finish"] or network != self.field.uses_network or score.error <= goal:
+                return False
+            last = network or self.field.network is None or self.targets().rates.numel() < FEWEST_FOR_NETWORK
+            return self._roughness() > EXACT * score.error or (last and score.error > MISFIT)
 
-            return SolveStage(name=name, solve=solve, steps=20, epochs=len(shooting.WINDOWS), patience=2, goal=self.threshold, **rules)  # type: ignore[arg-type]
-
-        stages: list[Stage] = []
-        if polynomial:
-            stages.append(SolveStage(name="least squares", solve=lambda epoch: matching.least_squares(self), steps=1, augmented=True))
-            stages += [finishing("shooting", wanted=unfinished, demand=MUST_NOT_HARM)] if finish else []
-        if field.network is not None:
-            second = options["second_order"]
-            stages.append(
-                GradientStage(
-                    name="matching",
-                    losses=partial(matching.gradient_losses, self),
-                    begin=partial(matching.switch_network_on, self),
-                    wanted=needs_network,
-                    steps=options["steps"],
-                    epochs=options["epochs"] or (2 if polynomial else 20),
-                    rate=options["learning_rate"],
-                    decay=options["learning_rate_decay"] if not polynomial else 0.2,
-                    demand=MUST_EARN_ITS_PLACE if polynomial else 1.0,
-                    provisional=second or finish,
-                    goal=self.threshold,
-                    augmented=not second,
-                )
-            )
-            if second:
-                stages.append(
-                    SolveStage(
-                        name="second-order matching",
-                        solve=lambda epoch: matching.second_order(self, epoch, 15),
-                        wanted=network_is_on,
-                        steps=15,
-                        epochs=4,
-                        patience=1,
-                        demand=MUST_EARN_ITS_PLACE if polynomial else 1.0,
-                        provisional=finish,
-                        goal=self.threshold,
-                        augmented=True,
-                    )
-                )
-            if finish:
-                stages.append(finishing("network shooting", wanted=network_is_on, demand=MUST_EARN_ITS_PLACE))
-        if self.data.splits.whole is not None:
-            stages.append(SolveStage(name="refit on all data", solve=self._refit, steps=20, epochs=2, demand=MUST_NOT_BREAK, goal=self.threshold))
-        return stages
-
-    def _refit(self, epoch: int) -> Iterator[float]:
-        """Repeat what gave the best model, now with the validation data too."""
-        if self.schedule.kept("shooting"):
-            yield from shooting.shoot(self, shooting.WINDOWS[1 + epoch], 6, whole=True)
-        elif self.field.uses_network:
-            yield from matching.second_order(self, epoch, 8, whole=True)
-        else:
-            yield from matching.least_squares(self, whole=True)
+        if network:
+            return self.shooting_stage("network shooting", helps, continues=True, demand=MUST_EARN_ITS_PLACE, goal=goal)
+        return self.shooting_stage("shooting", helps, demand=MUST_NOT_HARM)

@@ -67,7 +67,7 @@ class Augmentation(Callback):
             if not kept:
                 self._use(doublings, weights)
         # Step 4: stop if validation is under the threshold.
-        done = error <= self.model.threshold or self._rounds == self.most
+        done = error <= max(self.model.threshold, schedule.stage.goal) or self._rounds == self.most
         if done or not promising or not self.model.gains_from_midpoints(error):
             self._before, self._rounds = None, 0
             schedule.advance()

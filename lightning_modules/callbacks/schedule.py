@@ -105,9 +105,8 @@ class Schedule(Callback):
         if kept:
             self.best, self.best_weights = score, self.stage_weights
         self.record.append((stage.name + self.suffix, score.error, kept))
-        weights = self.stage_weights if stage.provisional else self.best_weights
-        if weights or self.best_weights:
-            self.model.load_state_dict(weights or self.best_weights)
+        if weights := self.stage_weights or self.best_weights:
+            self.model.load_state_dict(weights)
         self.epoch, self.stale, self.stage_best, self.stage_weights = 0, 0, Score(), {}
 
     def repeat(self, suffix: str) -> None:
@@ -118,9 +117,9 @@ class Schedule(Callback):
         self.repeat("")
         self.index += 1
         while not self.finished and not self.stage.wanted(self.best):
-            if self.best_weights:  # a provisional result ends with the stage that was to use it
-                self.model.load_state_dict(self.best_weights)
             self.index += 1
+        if self.best_weights and (self.finished or not self.stage.continues):
+            self.model.load_state_dict(self.best_weights)
         if self.finished:
             self.model.trainer.should_stop = True
 

@@ -18,8 +18,9 @@ class Field(nn.Module):
     any weight, so the module's structure stays fixed while a fit changes its mind.
     """
 
-    centre: Tensor  # with `spread`, standardises the network's inputs
-    spread: Tensor
+    spread: Tensor  # the inputs' standard deviation
+    centre: Tensor  # with `reach`, scales the network's inputs
+    reach: Tensor
     offset: Tensor  # with `size`, scales the polynomial's
     size: Tensor
     rate_scale: Tensor
@@ -36,6 +37,7 @@ class Field(nn.Module):
         for name, values in {
             "centre": torch.zeros(inputs),
             "spread": torch.ones(inputs),
+            "reach": torch.ones(inputs),
             "offset": torch.zeros(inputs),
             "size": torch.ones(inputs),
             "rate_scale": torch.ones(outputs),
@@ -63,13 +65,15 @@ class Field(nn.Module):
         centre, spread = inputs.mean(0), inputs.std(0, correction=0)
         constant = spread <= 1e-12 * centre.abs()
         spread = torch.where(constant, torch.where(centre == 0, 1, centre.abs()), spread)
+        # A short transient hardly shows in the deviation, but the network has to cover it.
+        self.reach.copy_(spread.maximum((inputs - centre).abs().amax(0) / 3))
         digit = 10 ** spread.log10().floor()  # a round offset keeps the equation readable
-        offset = torch.where(centre.abs() > FAR_FROM_ZERO * spread, (centre / digit).round() * digit, 0)
+        offset = torch.where(centre.abs() > FAR_FROM_ZERO * self.reach, (centre / digit).round() * digit, 0)
         offset = torch.where(constant, centre, offset)
         self.centre.copy_(centre)
         self.spread.copy_(spread)
         self.offset.copy_(offset)
-        self.size.copy_(torch.hypot(spread, centre - offset))
+        self.size.copy_(torch.hypot(self.reach, centre - offset))
         self.rate_scale.copy_(rate_scale)
 
     @torch.no_grad()
@@ -101,7 +105,7 @@ class Field(nn.Module):
     def residual(self, inputs: Tensor) -> Tensor:
         """The network's part of the rate."""
         assert self.network is not None
-        return self.network((inputs - self.centre) / self.spread) * self.network_scale
+        return self.network((inputs - self.centre) / self.reach) * self.network_scale
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.uses_network:

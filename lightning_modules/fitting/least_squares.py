@@ -121,6 +121,7 @@ def minimise(
     floor: float = 0.0,
     ridge: float = 0.0,
     anchor: Tensor | None = None,
+    damping: float | None = None,
 ) -> Iterator[float]:
     """Yields the loss after each step, and stops at `floor` or when it falls by under `tolerance`.
 
@@ -135,7 +136,7 @@ def minimise(
     def objective(at: Tensor) -> float:
         return problem.loss() + float((penalty * (at - anchor).square()).sum())
 
-    loss, damping = objective(vector), 1e-3 if network.any() else 1e-8
+    loss, damping = objective(vector), damping or (1e-3 if network.any() else 1e-8)
     for _ in range(iterations):
         if not floor < loss < math.inf:
             return

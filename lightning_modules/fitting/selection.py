@@ -1,7 +1,7 @@
 """The fewest terms that explain a linear least-squares problem."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,13 @@ COLLINEAR = 1e-11
 # How many times better than any cubic a polynomial of higher degree must be to count as exact.
 EXACT = 1e3
 # Smooth residuals are worth this many independent samples, however many there are.
-FEWEST_EFFECTIVE = 40
+FEWEST_EFFECTIVE = 20
+# With this many observed values, a term costs double: chance fits are then easy to find.
+FEW = 100
 # Coefficients whose sensitivities may all be taken at once. Beyond that, terms are only dropped.
 MOST_CANDIDATES = 400
+# The validation error that a richer, and a simpler, field may have, as a share of the present one.
+RICHER, SIMPLER = 0.9, 1.1
 
 
 class Subset(NamedTuple):
@@ -114,9 +118,9 @@ def effective_count(problem: Problem) -> float:
 
 
 def term_price(problem: Problem) -> float:
-    """Schwarz's criterion, with a little more for having picked among many terms."""
+    """Schwarz's criterion, with more for having picked among many terms, most of all on few data."""
     count = effective_count(problem)
-    return (math.log(count) + 2) / count
+    return (math.log(count) + 2) / count * (1 + FEW / problem.count)
 
 
 def field_cost(problem: Problem) -> float:
@@ -125,25 +129,44 @@ def field_cost(problem: Problem) -> float:
 
 
 @torch.no_grad()
-def reselect(problem: Problem, iterations: int, floor: float) -> Iterator[float]:
-    """Fit a polynomial field, adding and dropping terms while the linearised problem favours it."""
+def reselect(
+    problem: Problem, iterations: int, floor: float, validate: Callable[[], float] | None = None
+) -> Iterator[float]:
+    """Fit a polynomial field, adding and dropping terms while the linearised problem favours it.
+
+    A change must also satisfy `validate`, which gives an error: a richer field has to lower it.
+    """
     field = problem.field
     problem.tunables = Tunables(field)
     yield from minimise(problem, iterations, floor=floor / 100)
-    for _ in range(4):
-        loss, price = problem.loss(), term_price(problem)
+    caution = 1
+    for _ in range(5):
+        loss, cost, price = problem.loss(), field_cost(problem), term_price(problem)
         if not math.isfinite(loss):
             return
         before = (field.coefficients.clone(), field.mask.clone(), problem.vector(), problem.local)
-        score = criterion(loss, field_cost(problem), price, floor)
-        if not _take_proposal(problem, price, floor):
+
+        def restore(coefficients: Tensor, mask: Tensor, vector: Tensor, local: Tensor) -> None:
+            field.set_polynomial(coefficients, mask)
+            problem.tunables, problem.local = Tunables(field), local
+            problem.assign(vector)
+
+        if not _take_proposal(problem, caution * price, floor):
             return
         yield from minimise(problem, iterations, floor=floor / 100)
-        if not criterion(problem.loss(), field_cost(problem), price, floor) < score:
-            field.set_polynomial(*before[:2])
-            problem.tunables, problem.local = Tunables(field), before[3]
-            problem.assign(before[2])
-            return
+        new_cost = field_cost(problem)
+        better = criterion(problem.loss(), new_cost, price, floor) < criterion(loss, cost, price, floor)
+        if better and validate is not None:
+            after = (field.coefficients.clone(), field.mask.clone(), problem.vector(), problem.local)
+            error = validate()
+            restore(*before)
+            better = error < validate() * (RICHER if new_cost > cost else SIMPLER)
+            restore(*after)
+        if not better:
+            restore(*before)
+            if caution > 1 or new_cost <= cost:
+                return
+            caution = 4  # a smaller change may still be sound
 
 
 def _take_proposal(problem: Problem, price: float, floor: float) -> bool:

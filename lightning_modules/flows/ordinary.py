@@ -6,7 +6,12 @@ from torch import Tensor
 from datamodules.targets import Derivative, Targets, smoothed
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.field import Field
-from lightning_modules.fitting.history import FEWEST_TO_JUDGE, fit_start, looks_like_noise, nearest_observed
+from lightning_modules.fitting.history import (
+    FEWEST_TO_JUDGE,
+    fit_start,
+    looks_like_noise,
+    nearest_observed,
+)
 from lightning_modules.fitting.matching import Samples, regression
 from lightning_modules.flows.base import Flow
 from solvers.controls import Control

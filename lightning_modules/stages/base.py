@@ -24,7 +24,7 @@ class Stage(ABC):
     wanted: Whether to run, given the score of the best model so far.
     begin: Changes values of the model before the first epoch.
     demand: See `MUST_IMPROVE`.
-    provisional: The next stage goes on from this one's result, even if it was not kept.
+    continues: It goes on from the last stage's result, even if that was not kept.
     patience: Epochs without a better score after which the stage ends.
     goal: A score at which the stage ends.
     augmented: Its targets gain from Algorithm 1, after which it runs again.
@@ -36,7 +36,7 @@ class Stage(ABC):
     wanted: Callable[[Score], bool] = lambda score: True
     begin: Callable[[], None] = lambda: None
     demand: float = MUST_IMPROVE
-    provisional: bool = False
+    continues: bool = False
     patience: int = 1_000_000
     goal: float = 0.0
     augmented: bool = False

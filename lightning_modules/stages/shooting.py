@@ -50,4 +50,5 @@ def shoot(model: "FirstOrderModel", length: int, iterations: int, whole: bool = 
         ridge = problem.loss() / problem.count
         yield from minimise(problem, iterations, tolerance=1e-3, ridge=ridge, anchor=problem.vector())
     else:
-        yield from reselect(problem, iterations, FLOOR * problem.count)
+        floor = FLOOR * problem.count
+        yield from reselect(problem, iterations, floor, lambda: model.score().error)

@@ -1,0 +1,57 @@
+"""Runs fieldfit's commands for the benchmarks, and prints their tables."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+WORK = Path(tempfile.mkdtemp(prefix="fieldfit-benchmark-"))
+QUIET = ("--trainer.enable_progress_bar", "false")
+
+
+def command(*args: object, fresh: bool = True) -> tuple[str, float]:
+    """The output and the seconds of `fieldfit args`. Only a `fresh` process pays for the imports."""
+    words = [*map(str, args), *QUIET]
+    begin = time.perf_counter()
+    if fresh:
+        done = subprocess.run([sys.executable, "-m", "cli", *words], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        return done.stdout, time.perf_counter() - begin
+    from cli import main
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        main(words)
+    return output.getvalue(), time.perf_counter() - begin
+
+
+@dataclass
+class Fitted:
+    summary: str
+    seconds: float
+
+    @property
+    def checkpoint(self) -> str:
+        return self.summary.rsplit("Checkpoint: ", 1)[1].strip()
+
+    def test(self, *args: object) -> dict[str, float]:
+        output = WORK / "metrics.json"
+        command("test", "--ckpt_path", self.checkpoint, "--output", output, "--trainer.logger", "false", *args, fresh=False)
+        return json.loads(output.read_text())
+
+
+def fit(config: str, *args: object, fresh: bool = True) -> Fitted:
+    return Fitted(*command("fit", "--config", config, "--trainer.default_root_dir", WORK, *args, fresh=fresh))
+
+
+def header(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n|{'---|' * len(names)}", flush=True)
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(f'{c:.3g}' if isinstance(c, float) else str(c) for c in cells)} |", flush=True)

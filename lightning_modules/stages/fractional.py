@@ -1,0 +1,243 @@
+"""The stages of a NeuralFDE fit."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_modules.fields.field import Field
+from lightning_modules.fields.library import USUAL_DEGREE, monomials
+from lightning_modules.fields.tunables import Tunables
+from lightning_modules.fitting.least_squares import minimise, run, whiteness
+from lightning_modules.fitting.matching import Matching, Samples
+from lightning_modules.fitting.scan import Scan
+from lightning_modules.fitting.selection import criterion, field_cost, reselect, term_price
+from lightning_modules.fitting.simulation import SimulationFit
+
+if TYPE_CHECKING:
+    from lightning_modules.neural_fde import NeuralFDE
+
+ITERATIONS = 12
+# A mean squared error below this share of the variance is not worth another term, or a network.
+FLOOR = 1e-12
+NETWORK_FLOOR = 1e-9
+# Residuals at least this white are noise, which no network can explain.
+NOISE = 0.85
+# The share of the loss that a network may leave, to be kept without validation's word.
+NETWORK_GAIN = 0.5
+
+
+class Snapshot:
+    """A model and its fitted starts, with the criterion by which it is compared with others."""
+
+    def __init__(self, problem: SimulationFit) -> None:
+        self.problem, self.local = problem, problem.local
+        self.weights = deepcopy(problem.flow.state_dict())
+        self.correction = problem.correction
+        self.cost = field_cost(problem) + int(problem.flow.has_direct.sum() + (~problem.flow.order.whole).sum())
+
+    def restore(self) -> None:
+        problem = self.problem
+        problem.flow.load_state_dict(self.weights)
+        problem.local, problem.correction = self.local, self.correction
+        problem.tunables = Tunables(problem.field, network=True)
+
+    def keep_if_better(self) -> None:
+        """Go back to this snapshot, unless the present model has the lower criterion."""
+        problem, other = self.problem, Snapshot(self.problem)
+        loss = problem.loss()
+        price = term_price(problem) if math.isfinite(loss) else 0.0
+        self.restore()
+        floor = _floor(problem)
+        if criterion(loss, other.cost, price, floor) < criterion(problem.loss(), self.cost, price, floor):
+            other.restore()
+
+
+def _floor(problem: SimulationFit) -> float:
+    size = float((problem.truth * problem.weights).square().sum())
+    return FLOOR * max(problem.count, min(size, 1e4 * problem.count)) + problem.solver_error**2
+
+
+def _degrees(field: Field) -> range:
+    return range(1, 1 + min(USUAL_DEGREE, max(map(len, field.terms))))
+
+
+@contextmanager
+def _polynomial_field(problem: SimulationFit) -> Iterator[Field]:
+    """The model's own field, or for a pure network a quadratic that stands in for it meanwhile."""
+    flow, own = problem.flow, problem.field
+    if own.terms:
+        yield own
+        return
+    inputs = len(own.centre)
+    stand_in = Field(inputs, flow.states, monomials(inputs, 2 if inputs < 12 else 1), None).to(own.centre.device)
+    stand_in.load_state_dict({name: value for name, value in own.state_dict().items() if value.ndim == 1 and "network" not in name}, strict=False)
+    flow.field = problem.field = stand_in
+    try:
+        yield stand_in
+    finally:
+        flow.field = problem.field = own
+        problem.tunables = Tunables(own, network=True)
+
+
+@torch.no_grad()
+def start(model: "NeuralFDE") -> Iterator[float]:
+    """The scan's fit of the degree that simulates best. A pure network is taught to imitate it."""
+    problem = model.problem()
+    with _polynomial_field(problem) as field:
+        scan, price = Scan(problem, field), math.log(4)  # a further degree must quarter the loss
+        found = [scan.take_best(degree, direct=False) for degree in _degrees(field)]
+        scan.take(min(enumerate(found), key=lambda item: math.log(item[1].loss + 1e-300) + price * item[0])[1])
+        if not math.isfinite(problem.loss()):
+            field.set_polynomial(torch.zeros_like(field.coefficients))
+        if field is not model.field:
+            run(search(problem, model.hparams["direct"]))
+    if field is not model.field:
+        _imitate(model.field, field, scan.inputs(float(model.flow.order().mean())).flatten(0, 1))
+    yield problem.loss() / problem.count
+
+
+def _imitate(field: Field, teacher: Field, inputs: Tensor) -> None:
+    inputs = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))[:1500]]
+    rates = teacher(inputs)
+    size = rates.square().mean(0).sqrt().maximum(1e-3 * field.rate_scale)
+    field.switch_network_on(size)
+    matching = Matching(field, Samples(inputs, rates, (field.rate_scale / size).expand_as(rates)))
+    matching.tunables = Tunables(field, network=True)
+    run(minimise(matching, 20, ridge=1e-9, anchor=matching.vector()))
+
+
+def settle_starts(problem: SimulationFit) -> None:
+    """Fit the states at the origin, which no checkpoint holds, to the model as it is."""
+    flow = problem.flow
+    problem.local = problem.local - problem.sampled_drive[:, 0] @ flow.direct.detach().T / flow.spread
+    tunables, problem.tunables = problem.tunables, Tunables(flow.field, torch.zeros_like(flow.field.mask))
+    for _ in range(2):
+        local, loss = problem.local, problem.loss()
+        if math.isfinite(loss):
+            problem.local = local - problem.normal().local[..., -1]
+            problem.local = problem.local if problem.loss() <= loss else local
+    problem.tunables = tunables
+
+
+def joint_losses(model: "NeuralFDE", generator: torch.Generator) -> Iterator[Tensor]:
+    """Algorithm 1 of the Neural FDE paper: α from its network, a solve, and the loss."""
+    problem = model.problem()
+    if model.hparams["start"]:
+        with torch.no_grad():
+            settle_starts(problem)
+    while (solution := problem.solve()) is not None:
+        yield problem.errors(solution).square().sum() / problem.count
+
+
+def refine(problem: SimulationFit, iterations: int = ITERATIONS) -> Iterator[float]:
+    """Levenberg-Marquardt on all that is in use, with the mesh's error taken out."""
+    network = problem.field.uses_network
+    problem.tunables = Tunables(problem.field, network=True)
+    anchor = problem.vector()
+    for _ in range(3 if network else 2):
+        problem.correct()
+        ridge = problem.loss() / problem.count if network else 0.0
+        floor = NETWORK_FLOOR * problem.count / 100 if network else _floor(problem) / 100
+        yield from minimise(problem, iterations, tolerance=3e-3 if network else 1e-4, floor=floor, ridge=ridge, anchor=anchor)
+
+
+def search(problem: SimulationFit, direct: bool | None, select: bool = True) -> Iterator[float]:
+    """The simplest polynomial field, from the present one and from the scan's of each degree."""
+    field = problem.field
+
+    def fit() -> Iterator[float]:
+        problem.tunables = Tunables(field)
+        yield from minimise(problem, ITERATIONS, tolerance=1e-2)
+        yield from refine(problem)
+        if select:
+            yield from reselect(problem, ITERATIONS, _floor(problem))
+
+    yield from fit()
+    scan = None
+    options = [direct] if direct is not None or not problem.flow.gain.numel() else [False, True]
+    for degree in _degrees(field):
+        for with_direct in options:
+            has = bool(problem.flow.has_direct.any())
+            needed = bool(direct) and not has and problem.flow.gain.numel() > 0
+            noise = degree > 2 and whiteness(problem.residuals()) > NOISE
+            if not needed and (problem.loss() <= 3 * _floor(problem) or noise):
+                break
+            best, weights, scan = Snapshot(problem), problem.weights, scan or Scan(problem, field)
+            scan.take_best(degree, bool(with_direct))
+            yield from fit()
+            if not needed:
+                problem.weights = weights if math.isfinite(problem.loss()) and weights.max() > problem.weights.max() else problem.weights
+                best.keep_if_better()
+    yield from try_whole_orders(problem)
+
+
+def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
+    """α = 1 is the simpler model: take it for each order that the data do not put below 1."""
+    flow = problem.flow
+    plain = not problem.field.uses_network and len(flow.order.whole) == 1
+    for index in torch.nonzero(((flow.order() > 0.9) | plain) & ~flow.order.whole)[:, 0].tolist():
+        best, orders = Snapshot(problem), flow.order().detach()
+        if orders[index] > 0.9:
+            orders[index] = 1
+            flow.order.set(orders)
+        else:
+            Scan(problem, problem.field).take_order(1.0)
+        problem.held_orders, problem.tunables = flow.order.whole.clone(), Tunables(problem.field, network=True)
+        ridge = problem.loss() / problem.count * 1e-3
+        yield from minimise(problem, 4, ridge=ridge, anchor=problem.vector())
+        problem.correct(reweigh=False)
+        yield from minimise(problem, ITERATIONS // 2, ridge=ridge, anchor=problem.vector())
+        problem.held_orders = torch.zeros_like(problem.held_orders)
+        best.keep_if_better()
+
+
+@torch.no_grad()
+def finish(model: "NeuralFDE", whole: bool = False) -> Iterator[float]:
+    problem = model.problem(whole)
+    settle_starts(problem)
+    if model.field.uses_network:
+        yield from refine(problem, ITERATIONS // 2 if whole else ITERATIONS)
+        yield from try_whole_orders(problem)
+        return
+    yield from search(problem, model.hparams["direct"], select=model.hparams["field"] == "default")
+    if whole and model.field.network is not None and len(problem.data) == 1 and unexplained(problem):
+        # One record's last stretch cannot vouch for a network, so its fit to the whole must.
+        best, loss, weights = Snapshot(problem), problem.loss(), problem.weights
+        yield from add_network(problem)
+        problem.weights = weights
+        if not problem.loss() < NETWORK_GAIN * loss:
+            best.restore()
+
+
+def unexplained(problem: SimulationFit) -> bool:
+    large = problem.loss() > NETWORK_FLOOR * problem.count + 10 * _floor(problem)
+    return large and whiteness(problem.residuals()) < NOISE
+
+
+def switch_network_on(problem: SimulationFit) -> None:
+    field, flow = problem.field, problem.flow
+    if not field.uses_network:
+        solution = problem.solve()
+        rates = field.rate_scale if solution is None else solution.rates.square().mean((0, 1)).sqrt()
+        field.switch_network_on(rates.maximum(1e-3 * flow.spread))
+    problem.tunables = Tunables(field, network=True)
+
+
+def add_network(problem: SimulationFit) -> Iterator[float]:
+    switch_network_on(problem)
+    yield from refine(problem)
+    yield from try_whole_orders(problem)
+
+
+@torch.no_grad()
+def network(model: "NeuralFDE") -> Iterator[float]:
+    problem = model.problem()
+    settle_starts(problem)
+    problem.correct()
+    if unexplained(problem):
+        yield from add_network(problem)
