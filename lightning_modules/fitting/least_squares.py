@@ -6,11 +6,11 @@ normal equations, so their number costs nothing.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.tunables import Tunables
@@ -76,6 +76,21 @@ class Problem(ABC):
     def assign(self, vector: Tensor) -> None:
         self.tunables.assign(vector)
 
+    def owner(self) -> nn.Module:
+        """The module that holds every parameter."""
+        return self.field
+
+    def save(self) -> Callable[[], None]:
+        """A function that puts the model and this problem back as they are now."""
+        weights = {name: value.clone() for name, value in self.owner().state_dict().items()}
+        attributes = dict(vars(self))
+
+        def restore() -> None:
+            self.owner().load_state_dict(weights)
+            vars(self).update(attributes)
+
+        return restore
+
     def bounds(self) -> tuple[Tensor, Tensor]:
         infinite = torch.full_like(self.vector(), math.inf)
         return -infinite, infinite
@@ -140,7 +155,7 @@ def minimise(
     for _ in range(iterations):
         if not floor < loss < math.inf:
             return
-        normal, local = problem.normal(), problem.local
+        normal, local, restore = problem.normal(), problem.local, problem.save()
         gradient = normal.gradient + penalty * (vector - anchor)
         # The network's weights share one scale, since some of them have no effect at first.
         scale = normal.gram.diagonal().clone()
@@ -160,8 +175,7 @@ def minimise(
                 break
             damping = max(damping, 1e-9) * 2 ** (attempt + 2)
         if not trial <= loss:
-            problem.assign(vector)
-            problem.local = local
+            restore()
             return
         vector, gain, loss = vector + step, loss - trial, trial
         damping = max(damping / (5 if attempt == 0 else 1.5), 1e-14)

@@ -7,7 +7,7 @@ import torch
 
 from lightning_modules.fitting.least_squares import minimise, run
 from lightning_modules.fitting.scan import Scan
-from lightning_modules.fitting.selection import effective_count
+from lightning_modules.fitting.selection import effective_count, precision
 from lightning_modules.fitting.simulation import LOWEST_ORDER, SimulationFit
 
 # The longest move of α between two refits, and the most refits on each side.
@@ -17,7 +17,7 @@ ITERATIONS = 6
 # A move of α over which a refit's start, and the mesh's correction, cannot be relied on.
 FAR = 0.015
 # Orders closer than this are not told apart.
-RESOLUTION = 2e-5
+RESOLUTION = 3e-4
 # The prior's precision on each of the network's weights: together they may add as much as the rate.
 PRIOR = 30
 
@@ -38,12 +38,12 @@ class Profile:
         from scipy.special import stdtrit
 
         self.problem, self._scan = problem, scan
-        self._anchor = problem.vector()
+        self._anchor, self._bounds = problem.vector(), problem.bounds()
         self._ridge = PRIOR * max(problem.loss(), problem.solver_error**2) / problem.count
         self.estimate = problem.flow.order().tolist()
-        self._least = self._refit(2 * ITERATIONS)
+        self._least = self._refit(ITERATIONS)
         self._centre = (problem.vector(), problem.local)
-        self._correction = problem.correction
+        self._recentre = problem.save()
         normal = problem.normal()
         gram = normal.gram + torch.diag(self._ridge * problem.network_part().double())
         scale = gram.diagonal().sqrt().clamp(min=1e-150)
@@ -57,13 +57,12 @@ class Profile:
 
     def _refit(self, iterations: int) -> float:
         problem = self.problem
-        tolerance = 0.1 / effective_count(problem)
-        run(minimise(problem, iterations, tolerance=tolerance, ridge=self._ridge, anchor=self._anchor, damping=1e-9))
+        run(minimise(problem, iterations, tolerance=precision(problem), ridge=self._ridge, anchor=self._anchor, damping=1e-9))
         moved = (problem.vector() - self._anchor)[problem.network_part()]
         return problem.loss() + self._ridge * float(moved.square().sum())
 
     def _excess(self, far: bool) -> float:
-        loss = self._refit(ITERATIONS)
+        loss = self._refit(ITERATIONS if far else ITERATIONS // 2)
         if far:
             self.problem.correct(reweigh=False)
             loss = self._refit(ITERATIONS // 2)
@@ -71,7 +70,7 @@ class Profile:
 
     def _second_opinion(self, excess: float, alpha: float) -> float:
         problem = self.problem
-        first = (problem.vector(), problem.local, problem.correction)
+        first = problem.save()
         if self._scan is not None:
             tunables = problem.tunables
             problem.assign(self._anchor)
@@ -80,28 +79,29 @@ class Profile:
             problem.tunables = tunables
         second = self._excess(far=True)
         if not second <= excess:
-            problem.assign(first[0])
-            problem.local, problem.correction = first[1:]
+            first()
         return min(excess, second)
 
     def interval(self, index: int) -> Interval:
         place = self.problem.tunables.count + index
         curve = [(float(self._centre[0][place]), 0.0)]
-        self.problem.held_orders[index] = True
-        low, high = (self._edge(place, bound, curve) for bound in (LOWEST_ORDER, 1.0))
-        self.problem.held_orders[index] = False
-        return Interval(min(low, self.estimate[index]), max(high, self.estimate[index]), curve)
+        low, high = (self._edge(index, bound, curve) for bound in (LOWEST_ORDER, 1.0))
+        estimate = self.estimate[index]
+        return Interval(min(low, estimate - RESOLUTION), min(1.0, max(high, estimate + RESOLUTION)), curve)
 
-    def _edge(self, place: int, bound: float, curve: list[tuple[float, float]]) -> float:
+    def _edge(self, index: int, bound: float, curve: list[tuple[float, float]]) -> float:
         """Walk from the best order towards `bound`, until the excess loss reaches the limit."""
         problem, (vector, local) = self.problem, self._centre
-        centre, problem.correction = float(vector[place]), self._correction
+        place = problem.tunables.count + index
+        centre = float(vector[place])
+        self._recentre()
+        problem.held_orders = torch.arange(len(self.estimate), device=vector.device) == index
         variance = float(self._covariance[place, place].clamp(min=1e-300))
         direction = self._covariance[:, place] / variance
         local_direction = -self._local_gain @ direction
         side = math.copysign(1, bound - centre)
         inside, height, outside = 0.0, 0.0, (math.inf, math.inf)  # distances, and root excesses
-        reach = max(RESOLUTION, 1.1 * math.sqrt(self._allowed * variance))
+        reach = max(RESOLUTION / 10, 1.1 * math.sqrt(self._allowed * variance))
         for _ in range(MOST_REFITS):
             if inside >= abs(bound - centre):
                 return bound
@@ -111,7 +111,7 @@ class Profile:
             for share in (1, 0):  # along the valley as it has run so far, or else straight across
                 trial = vector + share * move * direction
                 trial[place] = centre + side * reach
-                problem.assign(trial.clamp(*self._range()))
+                problem.assign(trial.clamp(*self._bounds))
                 problem.local = local + share * move * local_direction
                 trials.append((problem.loss(), problem.vector(), problem.local))
             _, start, problem.local = min(trials, key=lambda trial: trial[0])
@@ -127,18 +127,12 @@ class Profile:
             else:
                 outside = (reach, root)
             if outside[0] == math.inf:
-                reach = inside * min(4.0, 1.15 / max(height, 0.1))
+                reach = inside * min(4.0, 1.3 / max(height, 0.1))
                 continue
             share = (1 - height) / (outside[1] - height)
-            if outside[1] < 1.5 or outside[0] - inside < max(RESOLUTION, 0.15 * outside[0]):
-                return centre + side * (inside + share * (outside[0] - inside) if outside[1] < 1.5 else outside[0])
+            if outside[1] < (1.5 if outside[0] > FAR else 4):  # the root is nearly linear here
+                return centre + side * (inside + share * (outside[0] - inside))
+            if outside[0] - inside < max(RESOLUTION, 0.2 * outside[0]):
+                break
             reach = inside + min(0.8, max(0.3, 1.1 * share)) * (outside[0] - inside)
         return bound if outside[0] == math.inf else centre + side * outside[0]
-
-    def _range(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The problem's bounds, as if no order were held."""
-        held = self.problem.held_orders
-        self.problem.held_orders = torch.zeros_like(held)
-        bounds = self.problem.bounds()
-        self.problem.held_orders = held
-        return bounds

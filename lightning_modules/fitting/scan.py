@@ -16,7 +16,8 @@ from solvers.fractional.sweep import integrate
 
 ORDERS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
 # The scan's best orders that are checked by simulation.
-CHECKED = 3
+CHECKED = 2
+ALWAYS_CHECKED = (0.5, 0.9)
 
 
 class Start(NamedTuple):
@@ -83,13 +84,16 @@ class Scan:
         flow.gain.copy_(start.gain)
         flow.has_direct.copy_(start.gain != 0)
         problem.local, problem.tunables = start.local, Tunables(flow.field)
+        problem.correction = torch.zeros_like(problem.correction)
+        problem.forget()
 
     def take_best(self, degree: int, direct: bool) -> Start:
         """Leave the model at the start, with every term up to `degree`, that simulates best."""
         low = self.basis.mask.new_tensor([len(term) <= degree for term in self.basis.terms])
         terms, gains = low[:, None].expand_as(self.basis.mask), torch.full_like(self.problem.flow.has_direct, direct)
         starts = sorted((self.fit(alpha, terms, gains) for alpha in ORDERS), key=lambda start: start.loss)
-        return self._take_closest(starts[:CHECKED])
+        # At a low order the integral is nearly its integrand, which flatters the least squares.
+        return self._take_closest(starts[:CHECKED] + [s for s in starts[CHECKED:] if s.alpha in ALWAYS_CHECKED])
 
     def take_order(self, alpha: float) -> Start:
         """Leave the model at the start for this order, with the terms that it has now."""

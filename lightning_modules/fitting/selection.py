@@ -113,8 +113,13 @@ def simplest(found: Sequence[Subset], price: float, floor: float) -> Subset:
 
 def effective_count(problem: Problem) -> float:
     """The number of independent samples that the residuals are worth."""
-    white = min(1.0, whiteness(problem.residuals()))
+    white = min(1.0, whiteness(problem.residuals().nan_to_num(0, 0, 0)))
     return max(problem.count * white / (2 - white), min(problem.count, FEWEST_EFFECTIVE))
+
+
+def precision(problem: Problem) -> float:
+    """The share of the loss below which a gain means nothing."""
+    return 0.1 / effective_count(problem)
 
 
 def term_price(problem: Problem) -> float:
@@ -138,32 +143,26 @@ def reselect(
     """
     field = problem.field
     problem.tunables = Tunables(field)
-    yield from minimise(problem, iterations, floor=floor / 100)
+    yield from minimise(problem, iterations, tolerance=precision(problem), floor=floor / 100)
     caution = 1
     for _ in range(5):
         loss, cost, price = problem.loss(), field_cost(problem), term_price(problem)
         if not math.isfinite(loss):
             return
-        before = (field.coefficients.clone(), field.mask.clone(), problem.vector(), problem.local)
-
-        def restore(coefficients: Tensor, mask: Tensor, vector: Tensor, local: Tensor) -> None:
-            field.set_polynomial(coefficients, mask)
-            problem.tunables, problem.local = Tunables(field), local
-            problem.assign(vector)
-
+        before = problem.save()
         if not _take_proposal(problem, caution * price, floor):
             return
-        yield from minimise(problem, iterations, floor=floor / 100)
+        yield from minimise(problem, iterations, tolerance=precision(problem), floor=floor / 100)
         new_cost = field_cost(problem)
         better = criterion(problem.loss(), new_cost, price, floor) < criterion(loss, cost, price, floor)
         if better and validate is not None:
-            after = (field.coefficients.clone(), field.mask.clone(), problem.vector(), problem.local)
+            after = problem.save()
             error = validate()
-            restore(*before)
+            before()
             better = error < validate() * (RICHER if new_cost > cost else SIMPLER)
-            restore(*after)
+            after()
         if not better:
-            restore(*before)
+            before()
             if caution > 1 or new_cost <= cost:
                 return
             caution = 4  # a smaller change may still be sound

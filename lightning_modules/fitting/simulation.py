@@ -1,6 +1,7 @@
 """Fitting a fractional system by simulating it, with exact sensitivities."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn.functional import pad
 from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.tunables import input_jacobian
 from lightning_modules.fitting.history import nearest_observed
-from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
+from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations, whiteness
 from lightning_modules.flows.fractional import JUST, FractionalFlow
 from solvers import SolverError
 from solvers.fractional.memory import Memory, Method
@@ -22,11 +23,14 @@ LOWEST_ORDER = 0.02
 DEPTH, RATIO, STEPS = 1e-4, 1.5, 100
 MOST_NODES = 4000
 MOST_TRAJECTORIES = 64
+SENSITIVITY_EFFORT = 15
 # Sensitivities that are held at once.
 BLOCK = 2**22
 # The solver's error grows with the solution. Where residuals are smaller than this share of it,
 # they are weighed against that error and not the noise.
 SOLVER_SHARE = 1e-4
+# The most that a sample at the origin outweighs the others.
+ANCHOR = 20
 
 
 def training_mesh(data: Trajectories, scale: Tensor) -> Tensor:
@@ -40,6 +44,13 @@ def training_mesh(data: Trajectories, scale: Tensor) -> Tensor:
     beside = (at + step * at.new_tensor([-JUST, JUST, 1 / 64, 1 / 16, 1 / 4])[:, None]).unique()
     beside = beside[beside < times[-1]] if len(beside) <= 2 * MOST_NODES else beside[:0]
     return torch.cat([graded(times, DEPTH, RATIO, STEPS), beside]).unique()
+
+
+@dataclass
+class Effort:
+    """Calls of the field so far. Going back to a saved state does not undo them."""
+
+    calls: int = 0
 
 
 class SimulationFit(Problem):
@@ -61,6 +72,9 @@ class SimulationFit(Problem):
         self.held_orders = torch.zeros_like(flow.order.whole)
         self.correction = torch.zeros_like(self.truth)
         self.solver_error = 0.0
+        self.effort = Effort()
+        self._calls = 0  # of the field, in a recent solve
+        self._guess: Guess | None = None
         plain = pad(self.times[self.times > 0].unique(), (1, 0))
         self.use_mesh(plain if method == "pece" else training_mesh(data, flow.time_scale))
 
@@ -71,12 +85,14 @@ class SimulationFit(Problem):
         self._running = (pad(mesh[:-1], (1, 0))[:, None] < self.times[:, -1])[..., None]
         self._right = torch.searchsorted(mesh, self.times.contiguous()).clamp(1, len(mesh) - 1)
         self._share = (self.times - mesh[self._right - 1]) / mesh.diff()[self._right - 1]
-        self._guess: Guess | None = None
         self._latest: tuple[Tensor, Solution | None] | None = None
 
     @property
     def count(self) -> int:
         return int(self.weights.count_nonzero())
+
+    def owner(self) -> FractionalFlow:
+        return self.flow
 
     def vector(self) -> Tensor:
         flow = self.flow
@@ -102,6 +118,10 @@ class SimulationFit(Problem):
         share = self._share[rows].view(*right.shape, *[1] * (values.ndim - 2))
         return torch.lerp(values[right - 1, columns], values[right, columns], share)
 
+    def forget(self) -> None:
+        """Drop the last solution, which is no guide to a model that has been replaced."""
+        self._guess = None
+
     def solve(self) -> Solution | None:
         """Differentiable where gradients are on. None if the present model cannot be solved."""
         flow = self.flow
@@ -110,16 +130,22 @@ class SimulationFit(Problem):
             node = torch.searchsorted(self.mesh, t)
             return flow.field(flow.inputs(z, self.drive[node])) * self._running[node]
 
+        problem = flow.problem(rate, self.local * flow.spread, self.method)
+        # A trial step that makes the equation far harder to solve is not worth finishing.
+        problem.rate.most_calls = len(self.mesh) // 3 + 100 if self._guess is None else 2 * self._calls + 30
         try:
-            solution = flow.problem(rate, self.local * flow.spread, self.method).solve(self.mesh, self._guess)
+            solution = problem.solve(self.mesh, self._guess)
         except SolverError:
             return None
+        finally:
+            self.effort.calls += problem.rate.calls
+        self._calls = max(problem.rate.calls, self._calls // 2)
         self._guess = Guess.of(solution)
         return solution
 
     def _solution(self) -> Solution | None:
         """`solve`, kept until a parameter changes."""
-        values = (*self.flow.parameters(), self.flow.order.whole, self.local)
+        values = (*self.flow.parameters(), self.flow.order.whole, self.flow.has_direct, self.local)
         key = torch.cat([value.detach().flatten() for value in values])
         if self._latest is None or not torch.equal(key, self._latest[0]):
             with torch.no_grad():
@@ -138,16 +164,15 @@ class SimulationFit(Problem):
     @torch.no_grad()
     def correct(self, reweigh: bool = True) -> None:
         """Take the mesh's error from two finer solves, and weigh the samples by what is left."""
-        mesh, results = self.mesh, []
+        self._solution()
+        mesh, calls, results, restore = self.mesh, self._calls, [], self.save()
         for pieces in (1, 2, 4):
-            guess = self._guess
-            self.use_mesh(subdivide(mesh, pieces))
-            self._guess = guess
+            if pieces > 1:
+                self.use_mesh(subdivide(mesh, pieces))
+                self._calls = pieces * calls + 30
             if (solution := self._solution()) is not None:
                 results.append(self.at_samples(solution.states))
-        guess = self._guess
-        self.use_mesh(mesh)
-        self._guess = guess
+        restore()
         if len(results) < 3:
             return
         rough, best = ((4 * fine - coarse) / 3 for coarse, fine in zip(results, results[1:], strict=False))
@@ -160,11 +185,15 @@ class SimulationFit(Problem):
         size = self.truth.abs().cummax(1).values * self._plain_weights
         shares = 1 / torch.hypot(noise, SOLVER_SHARE * size)
         self.weights = self._plain_weights * shares / shares[seen].min()
+        # A smooth misfit is shared by many samples, but a sample at the origin is off by noise alone.
+        white = max(whiteness(self.residuals()), 1e-6)
+        self.weights[self.times[:, 0] == 0, 0] *= min(ANCHOR, max(1.0, 1.5 / white - 0.8))
         self.solver_error = float(((best - rough) * self.weights).norm()) / 2
 
     def normal(self) -> Normal:
         solution, residuals = self._solution(), self.residuals()
         assert solution is not None
+        self.effort.calls += SENSITIVITY_EFFORT
         by_order = integrate(solution.memory, solution.rates[..., None], derivative=True)
         width = len(self.vector()) + self.flow.states
         size = max(1, BLOCK // (len(self.mesh) * self.flow.states * width))

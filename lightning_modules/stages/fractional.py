@@ -1,9 +1,9 @@
 """The stages of a NeuralFDE fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,51 +15,48 @@ from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise, run, whiteness
 from lightning_modules.fitting.matching import Matching, Samples
 from lightning_modules.fitting.scan import Scan
-from lightning_modules.fitting.selection import criterion, field_cost, reselect, term_price
+from lightning_modules.fitting.selection import criterion, field_cost, precision, reselect, term_price
 from lightning_modules.fitting.simulation import SimulationFit
 
 if TYPE_CHECKING:
     from lightning_modules.neural_fde import NeuralFDE
 
 ITERATIONS = 12
+# The effort after which the search starts no further candidate: a few seconds on a small file.
+EFFORT = 4000
 # A mean squared error below this share of the variance is not worth another term, or a network.
 FLOOR = 1e-12
 NETWORK_FLOOR = 1e-9
+# The most of the data's own size that may be put down to the solver, in the squares.
+SOLVER_FLOOR = 1e-8
 # Residuals at least this white are noise, which no network can explain.
 NOISE = 0.85
 # The share of the loss that a network may leave, to be kept without validation's word.
 NETWORK_GAIN = 0.5
 
 
-class Snapshot:
-    """A model and its fitted starts, with the criterion by which it is compared with others."""
+def _cost(problem: SimulationFit) -> float:
+    flow = problem.flow
+    return field_cost(problem) + int(flow.has_direct.sum() + (~flow.order.whole).sum())
 
-    def __init__(self, problem: SimulationFit) -> None:
-        self.problem, self.local = problem, problem.local
-        self.weights = deepcopy(problem.flow.state_dict())
-        self.correction = problem.correction
-        self.cost = field_cost(problem) + int(problem.flow.has_direct.sum() + (~problem.flow.order.whole).sum())
 
-    def restore(self) -> None:
-        problem = self.problem
-        problem.flow.load_state_dict(self.weights)
-        problem.local, problem.correction = self.local, self.correction
-        problem.tunables = Tunables(problem.field, network=True)
-
-    def keep_if_better(self) -> None:
-        """Go back to this snapshot, unless the present model has the lower criterion."""
-        problem, other = self.problem, Snapshot(self.problem)
-        loss = problem.loss()
-        price = term_price(problem) if math.isfinite(loss) else 0.0
-        self.restore()
-        floor = _floor(problem)
-        if criterion(loss, other.cost, price, floor) < criterion(problem.loss(), self.cost, price, floor):
-            other.restore()
+def contest(problem: SimulationFit, change: Iterator[float]) -> Iterator[float]:
+    """Carry out `change`, and undo it unless it leaves the model with a lower criterion."""
+    before, cost, weights = problem.save(), _cost(problem), problem.weights
+    yield from change
+    # Whichever fits closer has the weights that tell the two apart.
+    problem.weights = weights = max(weights, problem.weights, key=lambda w: float(w.max() / w.mean()))
+    after, new_cost, loss = problem.save(), _cost(problem), problem.loss()
+    price, floor = term_price(problem), _floor(problem)
+    before()
+    problem.weights = weights
+    if criterion(loss, new_cost, price, floor) < criterion(problem.loss(), cost, price, floor):
+        after()
 
 
 def _floor(problem: SimulationFit) -> float:
     size = float((problem.truth * problem.weights).square().sum())
-    return FLOOR * max(problem.count, min(size, 1e4 * problem.count)) + problem.solver_error**2
+    return FLOOR * max(problem.count, min(size, 1e4 * problem.count)) + min(problem.solver_error**2, SOLVER_FLOOR * size)
 
 
 def _degrees(field: Field) -> range:
@@ -87,17 +84,17 @@ def _polynomial_field(problem: SimulationFit) -> Iterator[Field]:
 @torch.no_grad()
 def start(model: "NeuralFDE") -> Iterator[float]:
     """The scan's fit of the degree that simulates best. A pure network is taught to imitate it."""
-    problem = model.problem()
+    problem, own = model.problem(), model.field
     with _polynomial_field(problem) as field:
         scan, price = Scan(problem, field), math.log(4)  # a further degree must quarter the loss
-        found = [scan.take_best(degree, direct=False) for degree in _degrees(field)]
+        found = [scan.take_best(degree, bool(model.hparams["direct"])) for degree in _degrees(field)]
         scan.take(min(enumerate(found), key=lambda item: math.log(item[1].loss + 1e-300) + price * item[0])[1])
         if not math.isfinite(problem.loss()):
             field.set_polynomial(torch.zeros_like(field.coefficients))
-        if field is not model.field:
+        if field is not own:
             run(search(problem, model.hparams["direct"]))
-    if field is not model.field:
-        _imitate(model.field, field, scan.inputs(float(model.flow.order().mean())).flatten(0, 1))
+    if field is not own:
+        _imitate(own, field, scan.inputs(float(model.flow.order().mean())).flatten(0, 1))
     yield problem.loss() / problem.count
 
 
@@ -106,9 +103,12 @@ def _imitate(field: Field, teacher: Field, inputs: Tensor) -> None:
     rates = teacher(inputs)
     size = rates.square().mean(0).sqrt().maximum(1e-3 * field.rate_scale)
     field.switch_network_on(size)
-    matching = Matching(field, Samples(inputs, rates, (field.rate_scale / size).expand_as(rates)))
+    # Small rates last long, so they matter as much as large ones.
+    weights = field.rate_scale / torch.hypot(rates, 3e-3 * size)
+    matching = Matching(field, Samples(inputs, rates, weights))
     matching.tunables = Tunables(field, network=True)
-    run(minimise(matching, 20, ridge=1e-9, anchor=matching.vector()))
+    # Undamped, the first step solves for the last layer, which starts at zero.
+    run(minimise(matching, 20, ridge=1e-10, anchor=matching.vector(), damping=1e-14))
 
 
 def settle_starts(problem: SimulationFit) -> None:
@@ -143,36 +143,39 @@ def refine(problem: SimulationFit, iterations: int = ITERATIONS) -> Iterator[flo
         problem.correct()
         ridge = problem.loss() / problem.count if network else 0.0
         floor = NETWORK_FLOOR * problem.count / 100 if network else _floor(problem) / 100
-        yield from minimise(problem, iterations, tolerance=3e-3 if network else 1e-4, floor=floor, ridge=ridge, anchor=anchor)
+        yield from minimise(problem, iterations, tolerance=3e-3 if network else precision(problem), floor=floor, ridge=ridge, anchor=anchor)
 
 
 def search(problem: SimulationFit, direct: bool | None, select: bool = True) -> Iterator[float]:
-    """The simplest polynomial field, from the present one and from the scan's of each degree."""
-    field = problem.field
+    """The simplest polynomial field: the present one, the scan's linear ones, or one grown from them."""
+    field, flow = problem.field, problem.flow
 
-    def fit() -> Iterator[float]:
+    def fit(begin: Callable[[], object] = lambda: None) -> Iterator[float]:
+        begin()
         problem.tunables = Tunables(field)
-        yield from minimise(problem, ITERATIONS, tolerance=1e-2)
+        yield from minimise(problem, 2 * ITERATIONS, tolerance=1e-2, damping=1e-5)
         yield from refine(problem)
         if select:
             yield from reselect(problem, ITERATIONS, _floor(problem))
+            problem.correct(reweigh=False)
+
+    def rival(begin: Callable[[], object]) -> Iterator[float]:
+        if problem.loss() > 3 * _floor(problem) and problem.effort.calls < EFFORT:
+            yield from contest(problem, fit(begin))
+
+    def grow(degree: int) -> None:
+        low = field.mask.new_tensor([len(term) <= degree for term in field.terms])
+        field.set_polynomial(field.coefficients, field.mask | low[:, None])
 
     yield from fit()
-    scan = None
-    options = [direct] if direct is not None or not problem.flow.gain.numel() else [False, True]
-    for degree in _degrees(field):
-        for with_direct in options:
-            has = bool(problem.flow.has_direct.any())
-            needed = bool(direct) and not has and problem.flow.gain.numel() > 0
-            noise = degree > 2 and whiteness(problem.residuals()) > NOISE
-            if not needed and (problem.loss() <= 3 * _floor(problem) or noise):
-                break
-            best, weights, scan = Snapshot(problem), problem.weights, scan or Scan(problem, field)
-            scan.take_best(degree, bool(with_direct))
-            yield from fit()
-            if not needed:
-                problem.weights = weights if math.isfinite(problem.loss()) and weights.max() > problem.weights.max() else problem.weights
-                best.keep_if_better()
+    scan = Scan(problem, field)
+    for with_direct in [False, True] if direct is None and flow.gain.numel() else [bool(direct)]:
+        yield from rival(partial(scan.take_best, 1, with_direct))
+    for degree in _degrees(field)[1:]:
+        if degree == 2 or whiteness(problem.residuals()) < NOISE:
+            yield from rival(partial(grow, degree))
+    if direct is None and flow.has_direct.any():
+        yield from rival(lambda: flow.has_direct.zero_())
     yield from try_whole_orders(problem)
 
 
@@ -180,8 +183,11 @@ def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
     """α = 1 is the simpler model: take it for each order that the data do not put below 1."""
     flow = problem.flow
     plain = not problem.field.uses_network and len(flow.order.whole) == 1
-    for index in torch.nonzero(((flow.order() > 0.9) | plain) & ~flow.order.whole)[:, 0].tolist():
-        best, orders = Snapshot(problem), flow.order().detach()
+    # A network's smooth misfit says nothing about a small difference in α.
+    near = 0.9 if plain or whiteness(problem.residuals()) > NOISE else 0.997
+
+    def make_whole(index: int) -> Iterator[float]:
+        orders = flow.order().detach()
         if orders[index] > 0.9:
             orders[index] = 1
             flow.order.set(orders)
@@ -193,7 +199,9 @@ def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
         problem.correct(reweigh=False)
         yield from minimise(problem, ITERATIONS // 2, ridge=ridge, anchor=problem.vector())
         problem.held_orders = torch.zeros_like(problem.held_orders)
-        best.keep_if_better()
+
+    for index in torch.nonzero(((flow.order() > near) | plain) & ~flow.order.whole)[:, 0].tolist():
+        yield from contest(problem, make_whole(index))
 
 
 @torch.no_grad()
@@ -207,11 +215,11 @@ def finish(model: "NeuralFDE", whole: bool = False) -> Iterator[float]:
     yield from search(problem, model.hparams["direct"], select=model.hparams["field"] == "default")
     if whole and model.field.network is not None and len(problem.data) == 1 and unexplained(problem):
         # One record's last stretch cannot vouch for a network, so its fit to the whole must.
-        best, loss, weights = Snapshot(problem), problem.loss(), problem.weights
+        restore, loss, weights = problem.save(), problem.loss(), problem.weights
         yield from add_network(problem)
         problem.weights = weights
         if not problem.loss() < NETWORK_GAIN * loss:
-            best.restore()
+            restore()
 
 
 def unexplained(problem: SimulationFit) -> bool:

@@ -114,6 +114,8 @@ class March:
         steps = self._first_window or self._steps(MOST_POINTS)
         while (row := self.solved) < self._memory.rows:
             steps = min(steps, (self._memory.rows - row) // stages) if self._rate.batched else 1
+            if self._rate.calls > self._rate.most_calls:
+                raise SolverError("the solve takes too long", float(self.times[row]), 0)
             outcome = self._solve(slice(row, row + steps * stages))
             if not isinstance(outcome, _Failure):
                 self.solved += steps * stages
@@ -171,7 +173,7 @@ class March:
         states = before = self._first_iterate(rows)
         feedback, refresh, previous = None, self._newton, math.inf
         for iteration in range(1, (LAST_RESORT_ITERATIONS if single else ITERATIONS) + 1):
-            window = None
+            window, self._rate.calls = None, self._rate.calls + 1
             if refresh:
                 size = torch.maximum(states.abs(), self._size)
                 rates, jacobian = self._rate.linearise(times, states, size)

@@ -1,5 +1,6 @@
 """The right-hand side, evaluated at many times in one call."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,9 @@ class Rate:
 
     # Whether many rows cost little more than one.
     batched = True
+    # Calls that have been made, and after how many a solve gives up.
+    calls = 0
+    most_calls = math.inf
 
     def __init__(self, func: Func, dtype: torch.dtype = torch.float64) -> None:
         self._func, self.dtype = func, dtype
