@@ -4,6 +4,7 @@ from datamodules.errors import InputError
 from datamodules.file import FileData
 from datamodules.fractional import FractionalData
 from datamodules.ordinary import OrdinaryData
+from datamodules.partial import PartialData
 from datamodules.trajectories import Trajectories
 
-__all__ = ["FileData", "FractionalData", "InputError", "OrdinaryData", "Trajectories"]
+__all__ = ["FileData", "FractionalData", "InputError", "OrdinaryData", "PartialData", "Trajectories"]

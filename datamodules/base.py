@@ -12,7 +12,7 @@ from datamodules.targets import Derivative, Targets, estimate
 from datamodules.trajectories import Trajectories
 
 # State values in one batch of roll-outs.
-BATCH_VALUES = 2**22
+BATCH_VALUES = 2**21
 
 
 class Splits(NamedTuple):

@@ -73,7 +73,7 @@ class FractionalData(GeneratedData):
         longer, denser = TESTS.get(label, (1.0, 1))
         y0 = self._starts(new=not label)
         times = torch.linspace(0, longer * DURATION, denser * self.samples, dtype=torch.float64)
-        recipe = self.recipe(self.system, self.alpha, label)
+        recipe = self.recipe(self.system, self.counts, self.alpha, label)
         states = cached(
             self.name,
             recipe,

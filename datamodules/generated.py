@@ -60,7 +60,7 @@ class GeneratedData(TrajectoryData):
 
     def recipe(self, system: object, *settings: object) -> tuple[object, ...]:
         source = Path(inspect.getfile(type(system))).read_bytes()
-        return GENERATION, source, self.counts, self.seed, *settings
+        return GENERATION, source, self.seed, *settings
 
     def part(self, data: Trajectories, index: int) -> Trajectories:
         first = sum(self.counts[:index])

@@ -80,7 +80,7 @@ class OrdinaryData(GeneratedData):
                 yield solve(system, y0[rows], times[rows], control.take(rows), system.step)
 
         shape = (total, self.samples, len(system.names.states))
-        states = cached(self.name, self.recipe(system, self.random_times), shape, "float64", make)
+        states = cached(self.name, self.recipe(system, self.counts, self.random_times), shape, "float64", make)
         return Trajectories(times, states, control, system.names, torch.zeros(total, dtype=torch.long))
 
     def make_splits(self) -> Splits:

@@ -68,7 +68,7 @@ def estimate(
     allowed = max(len(data), (MOST_GRID_POINTS if data.grid else MOST_POINTS) // points)
     generator = torch.Generator().manual_seed(0)
     parts, summaries, samples = [], [], 0
-    rows = evenly(len(data), max(1, 32 * BLOCK_VALUES // data.states[0].numel()))
+    rows = evenly(len(data), max(1, 16 * BLOCK_VALUES // data.states[0].numel()))
     for chosen in rows.split(max(1, BLOCK_VALUES // data.states[0].numel())):
         block = data.take(chosen)
         block = fill(block) if fill else block

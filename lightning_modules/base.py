@@ -19,7 +19,6 @@ from lightning_modules import simulation
 from lightning_modules.callbacks.pictures import Pictures
 from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.fields.field import Field
-from lightning_modules.fields.library import Term
 from lightning_modules.fields.networks import BUILT_IN, mlp, user_network
 from lightning_modules.metrics import RolloutError, Score
 from lightning_modules.stages.base import GradientStage, Stage
@@ -32,7 +31,7 @@ FORMAT = 1
 SMALLEST_SIZE = 1e-3
 REPORTED = ("mse", "rmse", "mae", "relative_l2", "relative_mse", "mean_relative_error", "diverged")
 INTERPOLATIONS = {"hold": 0, "linear": 1, "cubic": 3, "quintic": 5}
-POSITIVE = ("width", "depth", "epochs", "steps", "batch_size", "learning_rate", "window")
+POSITIVE = ("width", "depth", "epochs", "steps", "batch_size", "learning_rate", "window", "order")
 NOT_NEGATIVE = ("weight_decay", "threshold", "augmentations", "cutoff", "hidden")
 
 
@@ -113,16 +112,17 @@ class FieldModel(LightningModule, ABC):
     def validation_set(self) -> Trajectories:
         return self.make_validation_set().to(self.device)
 
-    def make_field(self, inputs: int, outputs: int, terms: list[Term], axes: int = 0) -> Field:
-        kind = self.hparams["field"]
+    def make_field(self, inputs: int, outputs: int) -> Field:
+        kind, terms, seen = self.hparams["field"], self.spec["terms"], self.spec.get("seen")
+        count = inputs if seen is None else len(seen)
         if kind not in BUILT_IN:
-            return Field(inputs, outputs, [], user_network(kind, inputs, outputs))
+            return Field(inputs, outputs, [], user_network(kind, count, outputs), seen)
         if kind == "linear":
             return Field(inputs, outputs, [term for term in terms if len(term) <= 1], None)
         width, depth, activation = self.small_network if kind == "default" else self.paper_network
-        depth = for_axes(self.hparams["depth"], axes) or depth
-        network = mlp(inputs, outputs, self.hparams["width"] or width, depth, activation)
-        return Field(inputs, outputs, terms if kind == "default" else [], network)
+        depth = for_axes(self.hparams["depth"], len(self.names.space)) or depth
+        network = mlp(count, outputs, self.hparams["width"] or width, depth, activation)
+        return Field(inputs, outputs, terms if kind == "default" else [], network, seen)
 
     def weights_of(self, states: Tensor) -> Tensor:
         """What multiplies the error in each of these observed states, under the chosen loss."""

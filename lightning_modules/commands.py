@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from datamodules import FileData, FractionalData, OrdinaryData
+from datamodules import FileData, FractionalData, OrdinaryData, PartialData
 from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.readers.writing import FORMATS, check_output
@@ -20,7 +20,7 @@ from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.progress import Progress
 
-DATA = {f"datamodules.{kind.__name__}" for kind in (FileData, FractionalData, OrdinaryData)}
+DATA = {f"datamodules.{kind.__name__}" for kind in (FileData, FractionalData, OrdinaryData, PartialData)}
 TRAINER = {
     "accelerator": "cpu",
     "max_epochs": -1,

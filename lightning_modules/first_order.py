@@ -10,22 +10,22 @@ from datamodules.targets import Derivative, Targets
 from datamodules.trajectories import Trajectories
 from lightning_modules.base import INTERPOLATIONS, FieldModel, for_axes
 from lightning_modules.fields.equation import right_hand_sides
-from lightning_modules.fields.library import ordinary_terms
+from lightning_modules.fields.field import Field
 from lightning_modules.fitting.history import FEWEST_TO_JUDGE
 from lightning_modules.fitting.matching import Samples
 from lightning_modules.flows.base import Flow
 from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.flows.partial import PartialFlow, partial_validation
 from lightning_modules.metrics import Score
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
 from lightning_modules.structure import choose_structure
+from solvers.spectral.space import Operator, operators
 
 # Validation runs side by side on stretches of up to this many samples, after some history.
 VALIDATION_WINDOW = 200
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 MOST_HISTORY = 32
-# The history that `test` gives a model with hidden states, unless it is told otherwise.
-HIDDEN_HISTORY = 50
 
 
 class FirstOrderModel(FieldModel):
@@ -40,35 +40,37 @@ class FirstOrderModel(FieldModel):
     def prepare(self) -> None:
         choose_structure(self)
 
-    def adopt(self, hidden: int, degree: int) -> None:
+    def adopt(self, structure: dict[str, Any]) -> None:
         """Build the model with this structure, and scale it to the training data."""
         data = self.data.observed()
-        self.build(
-            {
-                "names": [list(part) for part in data.names],
-                "hidden": hidden,
-                "degree": degree,
-                "history": HIDDEN_HISTORY if hidden else 1,
-                "seed": torch.initial_seed() % 2**31,
-                "terms": ordinary_terms(len(data.names.states) * (1 + hidden) + len(data.names.controls)),
-            }
-        )
+        self.build({"names": [list(part) for part in data.names], "seed": torch.initial_seed() % 2**31} | structure)
+        vars(self).pop("validation_set", None)
         inputs, rates, _ = self.flow.samples(self.targets())
         size = rates.square().mean(0).sqrt()
         self.field.standardise(inputs, size)
-        still = size * float(data.times.max()) <= 1e-9 * self.field.spread[: len(size)]
-        self.field.rate_scale[still] = self.field.spread[: len(size)][still] / float(data.times.max())
+        slowest = self.field.spread[: len(size)] / float(data.times.max())
+        self.field.rate_scale.copy_(torch.where(size > 1e-9 * slowest, size, slowest))
 
     def build(self, spec: dict[str, Any]) -> None:
         self.spec = spec
-        outputs = len(self.names.states) * (1 + spec["hidden"])
-        self.field = self.make_field(outputs + len(self.names.controls), outputs, spec["terms"])
-        self.flow = OrdinaryFlow(self.field, spec["hidden"])
+        self.field = self.make_field(len(self.input_names), len(self.names.states) * (1 + spec["hidden"]))
+        self.flow = self.flow_of(self.field)
+
+    def flow_of(self, field: Field) -> Flow:
+        if self.names.space:
+            return PartialFlow(field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"])
+        return OrdinaryFlow(field, self.spec["hidden"])
+
+    @property
+    def _operators(self) -> list[Operator]:
+        return operators(len(self.names.space), self.spec["order"]) if self.names.space else []
 
     @property
     def input_names(self) -> list[str]:
-        states = [name + "'" * order for order in range(1 + self.spec["hidden"]) for name in self.names.states]
-        return [*states, *self.names.controls]
+        """States, hidden states, controls, and then each operator on each state."""
+        states, controls, space = self.names
+        chain = [name + "'" * order for order in range(1 + self.spec["hidden"]) for name in states]
+        return [*chain, *controls, *(op.label(name, space) for op in self._operators for name in states)]
 
     def derivative(self) -> Derivative:
         cutoff = for_axes(self.hparams.get("cutoff"), len(self.names.space))
@@ -88,6 +90,8 @@ class FirstOrderModel(FieldModel):
 
     def make_validation_set(self) -> Trajectories:
         data = self.data.splits.validation
+        if data.grid:
+            return partial_validation(self.interpolated(data), self.derivative(), self.spec["band"])
         history = min(MOST_HISTORY, int(data.lengths.max()) // 8)
         history = history if history > FEWEST_TO_JUDGE else 1 + 2 * self.spec["hidden"]
         first = (data.context - history).clamp(min=0)
@@ -143,6 +147,10 @@ class FirstOrderModel(FieldModel):
         names = self.input_names
         sides = right_hand_sides(self.field, names)
         lines = [f"d{name}/dt = {side}" for name, side in zip(names, sides, strict=False)]
+        if any("γ[" in side for side in sides):
+            lines.append("γ[s] is the stream function: Δγ = −s.")
+        if self.names.space:
+            lines.append(f"Modes in space that the data excite: {self.spec['band']}; in roll-outs: {self.spec['modes']}.")
         if self.spec["hidden"]:
             lines.append(f"Hidden states: {self.spec['hidden']} time derivative(s) of each state (--model.hidden).")
         if self.spec["degree"] != INTERPOLATIONS["cubic"]:

@@ -42,6 +42,8 @@ class FNODE(FirstOrderModel):
         interpolation: Literal["auto", "hold", "linear", "cubic", "quintic"] = "auto",
         derivative: Literal["fourier", "periodic", "central"] = "fourier",
         cutoff: int | list[int] | None = None,
+        order: int | None = None,
+        all_inputs: bool = False,
         augmentations: int = 3,
         threshold: float = 1e-8,
         finish: bool = True,
@@ -67,6 +69,8 @@ class FNODE(FirstOrderModel):
             derivative: periodic is the plain FFT, and central is the central difference.
             cutoff: The highest mode in time, K. Chosen for each channel by default. A list gives
                 one for ODEs and one for each number of space axes.
+            order: The highest spatial derivative. By default 4, or 2 in three dimensions.
+            all_inputs: Show a PDE's network every derivative, not just those that the data call for.
             augmentations: The most times that Algorithm 1 doubles the samples.
             threshold: The validation score, a share of the variance, that ends the fit.
             finish: End with multiple shooting on the raw samples, where it helps.
@@ -162,7 +166,7 @@ class FNODE(FirstOrderModel):
         goal = self._goal(network)
 
         def helps(score: Score) -> bool:
-            if not self.hparams["finish"] or network != self.field.uses_network or score.error <= goal:
+            if self.names.space or not self.hparams["finish"] or network != self.field.uses_network or score.error <= goal:
                 return False
             last = network or self.field.network is None or self.targets().rates.numel() < FEWEST_FOR_NETWORK
             return self._roughness() > EXACT * score.error or (last and score.error > MISFIT)

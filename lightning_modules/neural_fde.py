@@ -108,7 +108,7 @@ class NeuralFDE(FieldModel):
     def build(self, spec: dict[str, Any]) -> None:
         self.spec = spec
         states, controls, _ = map(len, self.names)
-        field = self.make_field(len(self.input_names), states, spec["terms"])
+        field = self.make_field(len(self.input_names), states)
         orders = states if self.hparams["order_per_state"] else 1
         self.flow = FractionalFlow(field, orders, controls, self.hparams["time_input"])
 

@@ -8,6 +8,7 @@ model:
     derivative: periodic
     cutoff: [300, 512, 256] # Table S1, for ODEs and for one and two space axes
     depth: [3, 3, 4]
+    all_inputs: true
     squared: false
     second_order: false
     finish: false

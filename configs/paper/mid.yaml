@@ -8,6 +8,7 @@ model:
     derivative: central
     augmentations: 0
     depth: [3, 3, 4]
+    all_inputs: true
     squared: false
     second_order: false
     finish: false

@@ -15,7 +15,8 @@ class Field(nn.Module):
     """Maps inputs (..., inputs) to rates (..., outputs).
 
     `terms` is the library. Which of them are in use, and whether the network is, are values like
-    any weight, so the module's structure stays fixed while a fit changes its mind.
+    any weight, so the module's structure stays fixed while a fit changes its mind. The network
+    sees the inputs listed in `seen`, which are all of them by default.
     """
 
     spread: Tensor  # the inputs' standard deviation
@@ -30,9 +31,10 @@ class Field(nn.Module):
     _active: Tensor
     _active_factors: Tensor
 
-    def __init__(self, inputs: int, outputs: int, terms: Sequence[Term], network: nn.Module | None) -> None:
+    def __init__(self, inputs: int, outputs: int, terms: Sequence[Term], network: nn.Module | None, seen: Sequence[int] | None = None) -> None:
         super().__init__()
         self.terms, self.network = list(terms), network
+        self.seen = list(range(inputs) if seen is None else seen)
         self.coefficients = nn.Parameter(torch.zeros(len(terms), outputs))
         for name, values in {
             "centre": torch.zeros(inputs),
@@ -102,10 +104,17 @@ class Field(nn.Module):
         weights = (self.coefficients * self.mask)[self._active] * self.rate_scale
         return self.monomials(inputs, self._active_factors) @ weights
 
+    def network_inputs(self, inputs: Tensor) -> Tensor:
+        """Scaled, from all of the inputs or from just those that the network sees."""
+        if len(self.seen) == len(self.centre):
+            return (inputs - self.centre) / self.reach
+        inputs = inputs if inputs.shape[-1] == len(self.seen) else inputs[..., self.seen]
+        return (inputs - self.centre[self.seen]) / self.reach[self.seen]
+
     def residual(self, inputs: Tensor) -> Tensor:
         """The network's part of the rate."""
         assert self.network is not None
-        return self.network((inputs - self.centre) / self.reach) * self.network_scale
+        return self.network(self.network_inputs(inputs)) * self.network_scale
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.uses_network:

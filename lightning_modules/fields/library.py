@@ -27,6 +27,23 @@ def ordinary_terms(inputs: int) -> list[Term]:
     return monomials(inputs, 1)
 
 
+def partial_terms(pointwise: int, orders: Sequence[int]) -> list[Term]:
+    """Terms of a PDE, whose inputs are `pointwise` values and then derivatives of these orders.
+
+    A term is a monomial of the values, times at most one derivative or two of the first order.
+    """
+    places = range(pointwise, pointwise + len(orders))
+    slopes = [place for place, order in zip(places, orders, strict=True) if order <= 1]
+    pairs = [list(pair) for pair in itertools.combinations_with_replacement(slopes, 2)]
+    for room in (2, 1, 0):
+        terms = monomials(pointwise, room + 1)
+        terms += [[*term, place] for place in places for term in monomials(pointwise, room)]
+        terms += [[*term, *pair] for pair in pairs for term in monomials(pointwise, room - 1)]
+        if len(terms) <= MOST_TERMS:
+            break
+    return sorted(terms, key=len)
+
+
 def costs(terms: Sequence[Term]) -> list[float]:
     """What each term counts as when the simplest polynomial is sought."""
     return [1 + 0.25 * max(0, len(term) - 1) for term in terms]

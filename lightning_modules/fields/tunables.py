@@ -56,7 +56,7 @@ class Tunables:
                 return functional_call(network, weights, row[None])[0] * field.network_scale
 
             weights = {name: weight.detach() for name, weight in self._weights.items()}
-            slopes = vmap(jacrev(rate), (None, 0))(weights, (inputs - field.centre) / field.reach)
+            slopes = vmap(jacrev(rate), (None, 0))(weights, field.network_inputs(inputs))
             start = self.coefficient_count
             for slope in slopes.values():
                 flat = slope.flatten(2) if slope.ndim > 2 else slope[..., None]

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_modules.fields.field import Field
 from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
 from lightning_modules.fitting.selection import simplest, subsets
+from lightning_modules.metrics import Score
 
 # Shares by which a term must cut the loss. Each gives a candidate, from sparse to rich.
 PRICES = (1.0, 0.2, 0.04, 0.005)
@@ -97,13 +98,14 @@ def candidates(field: Field, grams: Tensor, rows: int, dense: bool) -> list[Tens
     return sorted(tables, key=lambda table: int(table.count_nonzero()))
 
 
-def choose(field: Field, tables: list[Tensor], score: Callable[[], float], enough: float) -> None:
+def choose(field: Field, tables: list[Tensor], score: Callable[[], Score], enough: float) -> None:
     """Leave the field with the sparsest of `tables` whose `score` is about the best."""
     scores = []
     for table in tables if len(tables) > 1 else []:
         field.set_polynomial(table)
-        scores.append(score())
-        if scores[-1] <= enough:
+        error, white = score()
+        if error <= enough:
             return
+        scores.append(error * max(0.02, 1 - white))  # noise is the same for all, and would blur it
     bar = LENIENCY * min(scores, default=0)
     field.set_polynomial(tables[next((k for k, s in enumerate(scores) if s <= bar), 0)])

@@ -1,6 +1,5 @@
 """A start without simulation: scan α, fitting  y = y0 + direct · u + I^α f(y, u)  by least squares."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np

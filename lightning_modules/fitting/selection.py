@@ -41,10 +41,13 @@ class _Search:
         self.norms = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
         self.usable = gram.diagonal() > 1e-20 * gram.diagonal().max(initial=0)
         self.gram, self.moment = gram / np.outer(self.norms, self.norms), moment / self.norms
+        self.gram *= np.outer(self.usable, self.usable)
+        # Rounding can leave the matrix indefinite. This much on the diagonal makes every set solvable.
+        self.jitter = 2e-15 - 2 * min(0.0, np.linalg.eigvalsh(self.gram).min(initial=0))
         self.total = total
 
     def solve(self, columns: list[int]) -> tuple[np.ndarray, np.ndarray, float]:
-        matrix = self.gram[np.ix_(columns, columns)] + 1e-15 * np.eye(len(columns))
+        matrix = self.gram[np.ix_(columns, columns)] + self.jitter * np.eye(len(columns))
         solved = np.linalg.solve(matrix, np.column_stack([np.eye(len(columns)), self.moment[columns]]))
         values = solved[:, -1]
         return solved[:, :-1], values, max(0.0, self.total - values @ self.moment[columns])
@@ -55,7 +58,7 @@ class _Search:
         left = 1 - (across * (inverse @ across)).sum(0)
         gains = (self.moment - values @ across) ** 2 / np.maximum(left, COLLINEAR)
         gains *= 1 - 1e-9 * np.arange(len(gains))  # among equals, the earlier and simpler term
-        gains[~(allowed & self.usable & (left > COLLINEAR))] = -1
+        gains[~(allowed & self.usable & (left > COLLINEAR + 10 * self.jitter))] = -1
         gains[columns] = -1
         return sorted([*columns, int(gains.argmax())]) if len(gains) and gains.max() >= 0 else None
 

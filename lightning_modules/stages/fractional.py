@@ -15,7 +15,13 @@ from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise, run, whiteness
 from lightning_modules.fitting.matching import Matching, Samples
 from lightning_modules.fitting.scan import Scan
-from lightning_modules.fitting.selection import criterion, field_cost, precision, reselect, term_price
+from lightning_modules.fitting.selection import (
+    criterion,
+    field_cost,
+    precision,
+    reselect,
+    term_price,
+)
 from lightning_modules.fitting.simulation import SimulationFit
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise
-from lightning_modules.fitting.matching import Matching, candidates, choose
+from lightning_modules.fitting.matching import Matching, Samples, candidates, choose
 
 if TYPE_CHECKING:
     from lightning_modules.first_order import FirstOrderModel
@@ -21,10 +21,16 @@ NETWORK_RESIDUALS = 8000
 def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[float]:
     """The sparsest polynomial that matches the derivatives and rolls out well."""
     field, samples = model.field, model.samples(whole)
+    if not field.mask.any() or whole or model.schedule.record:  # else set-up has just done it
+        _choose_polynomial(model, samples, whole)
+    yield float(samples.take(slice(2**14)).errors(field).square().mean())
+
+
+def _choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool) -> None:
+    field = model.field
     grams, rows = model.flow.regression(model.targets(whole), samples)
     tables = candidates(field, grams, rows, dense=model.hparams["field"] == "linear")
-    choose(field, tables, lambda: model.score().error, model.threshold)
-    yield float(samples.take(slice(2**14)).errors(field).square().mean())
+    choose(field, tables, model.score, model.threshold)
 
 
 @torch.no_grad()

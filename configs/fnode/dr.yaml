@@ -1,0 +1,7 @@
+# Diffusion-reaction
+model:
+  class_path: lightning_modules.FNODE
+data:
+  class_path: datamodules.PartialData
+  init_args:
+    system: dr

@@ -1,0 +1,7 @@
+# Navier-Stokes in two dimensions
+model:
+  class_path: lightning_modules.FNODE
+data:
+  class_path: datamodules.PartialData
+  init_args:
+    system: ns

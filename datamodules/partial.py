@@ -1,0 +1,98 @@
+"""Trajectories of a PDE under random controls."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from datamodules.base import Splits
+from datamodules.cache import cached
+from datamodules.errors import require
+from datamodules.generated import GeneratedData, find_system
+from datamodules.systems import PARTIAL
+from datamodules.systems.base import PartialSystem
+from datamodules.trajectories import Trajectories
+from solvers.controls import Control, SeparableControl
+from solvers.spectral.exponential import Integrator
+from solvers.spectral.space import Grid, resample
+
+# Points of the solver's grid that are advanced together: they then stay in the cache.
+BLOCK = 2**16
+MOST_POINTS = 2**16
+
+
+def solve(
+    system: PartialSystem, grid: Grid, y0: Tensor, control: Control, times: Tensor, step: float, shape: tuple[int, ...]
+) -> Tensor:
+    """From y0 (trajectories, *grid), with 2/3 dealiasing, to (trajectories, samples, *shape, 1)."""
+    integrator = Integrator(
+        grid,
+        [(n - 1) // 3 for n in grid.shape],
+        system.linear(grid)[None],
+        lambda s, u: system.nonlinear(s, u[:, 0])[:, None],
+        lambda t: control(t).movedim(-1, 2),
+    )
+    fields = integrator.solve(y0[:, None], times, step)
+    return torch.stack([resample(field[:, 0], shape).clone() for field in fields], 1)[..., None]
+
+
+class PartialData(GeneratedData):
+    def __init__(
+        self,
+        system: str,
+        trajectories: int = 100,
+        validation_trajectories: int = 30,
+        test_trajectories: int = 30,
+        samples: int | None = None,
+        points: int | None = None,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        """A generated PDE under Gaussian random controls.
+
+        Args:
+            system: kdv, dr, ks or ns.
+            trajectories: For training.
+            validation_trajectories: For validation.
+            test_trajectories: For the test, which is always clean.
+            samples: In time. By default 1000.
+            points: Along each axis. By default 64, or 32 for ns. A test may use more than the fit.
+            noise: Its standard deviation, as a share of the mean absolute value.
+            seed: Of the initial states, the controls and the noise.
+        """
+        self.name, self.system = system, find_system(system, PARTIAL)
+        counts = (trajectories, validation_trajectories, test_trajectories)
+        super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
+        self.shape = (self.system.points if points is None else points,) * len(self.system.periods)
+        size = torch.Size(self.shape).numel()
+        require(self.shape[0] >= 8 and size <= MOST_POINTS, f"--data.points must be 8 or more, and give at most {MOST_POINTS:,} in all")
+        self.check_size(size)
+
+    def setting(self, part: int, grid: Grid) -> tuple[Tensor, Control]:
+        """The initial states and the controls of one split, on a grid."""
+        first, system, x = sum(self.counts[:part]), self.system, grid.coordinates()
+        starts, profiles, signals = (self.random(k)[first : first + self.counts[part]] for k in range(3))
+        shape = (self.counts[part], *grid.shape)
+        profile = system.profile(profiles, *x).expand(shape)[..., None]
+        return system.initial_states(starts, *x).expand(shape), SeparableControl(profile, system.signal(signals))
+
+    def _clean(self, part: int) -> Trajectories:
+        """One split. Each has a file of its own, so a test on a finer grid generates no more than it needs."""
+        system, count = self.system, self.counts[part]
+        times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(count, 1)
+
+        def make() -> Iterator[Tensor]:
+            grid = Grid([system.resolution] * len(self.shape), system.periods)
+            y0, control = self.setting(part, grid)
+            for rows in torch.arange(count).split(max(1, BLOCK // y0[0].numel())):
+                yield solve(system, grid, y0[rows], control.take(rows), times[rows], system.step, self.shape)
+
+        states = cached(self.name, self.recipe(system, part), (count, self.samples, *self.shape, 1), "float32", make)
+        control = self.setting(part, Grid(self.shape, system.periods))[1]
+        return Trajectories(times, states, control, system.names, torch.zeros(count, dtype=torch.long), system.periods)
+
+    def make_splits(self) -> Splits:
+        return Splits(*(self.with_noise(self._clean(part), part) for part in (0, 1)))
+
+    def test_sets(self) -> list[Trajectories]:
+        return [self._clean(2)]
