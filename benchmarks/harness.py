@@ -14,26 +14,39 @@ WORK = Path(tempfile.mkdtemp(prefix="fieldfit-benchmark-"))
 QUIET = ("--trainer.enable_progress_bar", "false")
 
 
-def command(*args: object, fresh: bool = True) -> tuple[str, float]:
-    """The output and the seconds of `fieldfit args`. Only a `fresh` process pays for the imports."""
+# Runs the command, then prints the peak memory of its own process.
+MEASURED = """
+import re, sys, cli
+cli.main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+"""
+
+
+def command(*args: object, fresh: bool = True) -> tuple[str, float, int]:
+    """The output, seconds and peak MB of `fieldfit args`. Only a `fresh` process pays for imports."""
     words = [*map(str, args), *QUIET]
     begin = time.perf_counter()
     if fresh:
-        done = subprocess.run([sys.executable, "-m", "cli", *words], capture_output=True, text=True)
+        done = subprocess.run([sys.executable, "-c", MEASURED, *words], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr)
-        return done.stdout, time.perf_counter() - begin
+        return done.stdout, time.perf_counter() - begin, int(done.stderr.split()[-1]) // 1024
     from cli import main
 
     with contextlib.redirect_stdout(io.StringIO()) as output:
         main(words)
-    return output.getvalue(), time.perf_counter() - begin
+    return output.getvalue(), time.perf_counter() - begin, 0
 
 
 @dataclass
 class Fitted:
     summary: str
     seconds: float
+    megabytes: int
+
+    @property
+    def equation(self) -> str:
+        return "; ".join(line for line in self.summary.splitlines() if "/dt = " in line)
 
     @property
     def checkpoint(self) -> str:

@@ -60,7 +60,8 @@ class TrajectoryData(LightningDataModule):
     def targets(self, derivative: Derivative, whole: bool = False) -> Targets:
         """Smoothed states and their rates, from the observations and any samples filled in."""
         if (derivative, whole) not in self._targets:
-            self._targets = {(derivative, whole): estimate(self.observed(whole), derivative, self._fill)}
+            self._targets = {key: kept for key, kept in self._targets.items() if key[0] == derivative}
+            self._targets[derivative, whole] = estimate(self.observed(whole), derivative, self._fill)
         return self._targets[derivative, whole]
 
     def augment(self, fill: Callable[[Trajectories], Trajectories] | None) -> None:

@@ -15,6 +15,8 @@ MOST_POINTS = 2**18
 MOST_GRID_POINTS = 2**20
 # State values that are transformed at once.
 BLOCK_VALUES = 2**20
+# The share of the states' spread from which their roughness counts as noise.
+NOISY = 1e-3
 
 
 class Derivative(NamedTuple):
@@ -58,6 +60,23 @@ def smoothed(data: Trajectories, derivative: Derivative) -> tuple[Tensor, Tensor
     return states, rates, trust.amin((2, 3)), torch.stack([first.band, first.error])
 
 
+def _controls(data: Trajectories, derivative: Derivative, summary: Tensor) -> Tensor:
+    """The controls at the samples.
+
+    On a grid, where no finish follows, they lose the frequencies that noise has cost the rates.
+    Otherwise a fit would conclude that their quick changes have no effect.
+    """
+    control = data.control.with_degree(derivative.degree)
+    if not data.names.controls:
+        return data.states[..., :0].double()
+    values, (band, error) = control(data.times), summary
+    noisy = float(error.max()) > NOISY * float(data.states[0].nan_to_num().std()) and float(band.max()) < 0.5
+    if data.grid and noisy and not control.jumps(data.times).any():
+        cutoff = round(float(band.max()) * data.times.shape[1] / 2)
+        return smooth(values.flatten(2, -2), data.times, cutoff=cutoff).values.view(values.shape)
+    return values
+
+
 def estimate(
     data: Trajectories,
     derivative: Derivative,
@@ -76,9 +95,7 @@ def estimate(
         usable = torch.nonzero(trust > 0)
         order = torch.randperm(len(usable), generator=generator)
         row, sample = usable[order[: allowed * len(chosen) // len(rows)]].T
-        control = block.control.with_degree(derivative.degree).take(row)
-        controls = control(block.times[row, sample, None])[:, 0]
-        controls = controls.expand(*states[row, sample].shape[:-1], -1) if controls.numel() else states[row, sample, ..., :0]
+        controls = _controls(block, derivative, summary)[row, sample]
         parts.append((states[row, sample], rates[row, sample], controls, trust[row, sample]))
         summaries.append(summary)
         samples = max(samples, block.times.shape[1])

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.base import TrajectoryData
-from datamodules.errors import require
-from datamodules.trajectories import Names, Trajectories
-from lightning_modules import simulation
+from datamodules.errors import InputError, require
+from datamodules.trajectories import Names, Trajectories, evenly
+from lightning_modules import bands, simulation
 from lightning_modules.callbacks.pictures import Pictures
 from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.fields.field import Field
-from lightning_modules.fields.networks import BUILT_IN, mlp, user_network
+from lightning_modules.fields.networks import BUILT_IN, mlp, user_class, user_network
 from lightning_modules.metrics import RolloutError, Score
 from lightning_modules.stages.base import GradientStage, Stage
 
@@ -57,6 +57,8 @@ class FieldModel(LightningModule, ABC):
         self._loss = math.nan
 
     def check_options(self) -> None:
+        if self.hparams["field"] not in BUILT_IN:
+            user_class(self.hparams["field"])
         for name, value in self.hparams.items():
             for number in value if isinstance(value, list) else [value]:
                 if isinstance(number, int | float) and name in (*POSITIVE, *NOT_NEGATIVE):
@@ -84,6 +86,20 @@ class FieldModel(LightningModule, ABC):
     @abstractmethod
     def summary(self) -> list[str]:
         """The equation, and the choices that were made."""
+
+    def deliver(self) -> None:
+        """Record what users of the checkpoint need to know about the final model."""
+        self.conclude()
+        data = self.with_start(self.validation_set)
+        self.flow.strict = False
+        self.validation_forecast = self.forecast(data)
+        self.flow.strict = True
+        kept = [error for _, error, was_kept in self.schedule.record if was_kept]
+        optimism = kept[-2] / kept[-1] if self.schedule.kept("refit") and len(kept) > 1 and kept[-1] > 0 else 1
+        self.facts["errors"] = bands.calibrate(data, self.validation_forecast, self.spread, min(4.0, max(1.0, optimism)) ** 0.5)
+        seen = self.data.observed(whole=True)
+        values = seen.take(evenly(len(seen), max(1, 2**24 // seen.states[0].numel()))).states.flatten(0, -2)
+        self.facts["range"] = [values.nan_to_num(math.inf).amin(0).tolist(), values.nan_to_num(-math.inf).amax(0).tolist()]
 
     def figures(self) -> dict[str, "Figure"]:
         return {}
@@ -184,6 +200,16 @@ class FieldModel(LightningModule, ABC):
         self._errors[batch.label or name].update(predicted, batch, self.spread, self.weights_of(batch.states))
         return predicted
 
+    def check_history(self, data: Trajectories) -> None:
+        """Refuse to predict from a history that does not determine the start."""
+        history, needed = data.history(), 1 + self.spec.get("hidden", 0)
+        counts = history.mask.flatten(2, -2).all(2).sum(1) if data.grid else history.mask.sum(1)
+        for row, state in torch.nonzero(counts < needed)[:1].tolist():
+            raise InputError(
+                f"trajectory {row + 1} has {int(counts[row, state])} leading value(s) of "
+                f"{data.names.states[state]!r}, and this model needs {needed} or more to start from"
+            )
+
     def with_start(self, data: Trajectories) -> Trajectories:
         """With enough history to start from, where the user has asked for none."""
         if data.grid:
@@ -235,8 +261,8 @@ class FieldModel(LightningModule, ABC):
         loss = math.nan if self.schedule.finished else stage.step(stage.steps - 1 if last else index)
         if last or (index + 1) % self.trainer.log_every_n_steps == 0:
             value = float(loss.detach() if isinstance(loss, Tensor) else loss)
-            if math.isfinite(value):
-                self.log(f"loss/{stage.name}", value)
+            for logger in self.loggers if math.isfinite(value) else []:
+                logger.log_metrics({f"loss/{stage.name}": value}, self.global_step)
         if isinstance(loss, Tensor) and self.trainer.world_size == 1:
             return loss
         # Adam takes its step, a null one after a second-order step, and DDP sees every parameter.

@@ -15,7 +15,7 @@ from datamodules import FileData, FractionalData, OrdinaryData, PartialData
 from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.readers.writing import FORMATS, check_output
-from lightning_modules import checkpoint, reports
+from lightning_modules import bands, checkpoint, reports
 from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.progress import Progress
@@ -92,6 +92,7 @@ class Commands(LightningCLI):
             parser.add_argument("--output", type=str | None, help="A JSON file for the metrics.")
         if self._command == "predict":
             parser.add_argument("--output", type=str, required=True, help="The filled file. Its extension sets its format.")
+            parser.add_argument("--interval", type=float | None, help="Add bands that hold this share of new samples, such as 0.9.")
             parser.add_argument("--horizon", type=float | str | None, help="Go on this long past the file's end.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -152,6 +153,7 @@ class Commands(LightningCLI):
                 located = [str(Path(p).expanduser().absolute()) for p in ([paths] if isinstance(paths, str) else paths)]
                 data["init_args"][name] = located[0] if isinstance(paths, str) else located
         self.model.data_config = {key: data[key] for key in ("class_path", "init_args")}
+        require(self.trainer.max_epochs != 0 and self.trainer.max_steps != 0, "--trainer.max_epochs 0 would fit nothing")
         _ = self.datamodule.splits  # bad input is refused before a run's folder is made
         self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True)
         saved = self._checkpoints is not None and self._checkpoints.best_path.exists()
@@ -176,7 +178,11 @@ class Commands(LightningCLI):
             data.horizon is None or not self.model.names.controls,
             "--horizon cannot supply the controls; add rows with the future controls and empty states instead",
         )
+        level = self.options["interval"]
+        require(level is None or 0 < level < 1, f"--interval must be between 0 and 1, not {level}")
+        require(level is None or "errors" in self.model.facts, "--interval needs the best.ckpt of a finished fit")
         trajectories = data.to_predict
+        self.model.check_history(trajectories)
         parts = [part for part in self.trainer.predict(self.model, datamodule=data) or [] if part is not None]
         shares: list[Any] = [parts]
         if self.trainer.world_size > 1:
@@ -185,10 +191,10 @@ class Commands(LightningCLI):
         if not self.trainer.is_global_zero:
             return
         predicted = torch.cat([part for share in shares for part in share])
-        reports.write_predictions(data, predicted, {}, output)
-        print(f"Wrote {output}")
-        after = (trajectories.index >= trajectories.context[:, None]) & (trajectories.index < trajectories.lengths[:, None])
-        lost = torch.nonzero(predicted.isnan().flatten(2).any(-1) & after)
-        if len(lost):
-            row, sample = lost[0].tolist()
-            raise InputError(f"trajectory {row + 1} diverges at its row {sample + 1}; its cells are empty from there on")
+        extra = {}
+        if level is not None:
+            width = bands.half_width(self.model, trajectories, predicted, level)
+            extra = {"_low": predicted - width, "_high": predicted + width}
+        reports.write_predictions(data, predicted, extra, output)
+        print("\n".join([f"Wrote {output}", *reports.beyond_range(self.model, trajectories, predicted)]))
+        reports.refuse_diverged(trajectories, predicted)

@@ -26,6 +26,8 @@ from solvers.spectral.space import Operator, operators
 VALIDATION_WINDOW = 200
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 MOST_HISTORY = 32
+# Longer windows pin the field down better than noisy validation can show, so they may score this much worse.
+LONGER_WINDOWS = 0.02
 
 
 class FirstOrderModel(FieldModel):
@@ -107,13 +109,15 @@ class FirstOrderModel(FieldModel):
         return SolveStage(name="least squares", solve=lambda epoch: matching.least_squares(self), steps=1, augmented=True)
 
     def shooting_stage(self, name: str, wanted: Callable[[Score], bool], **rules: Any) -> Stage:
+        longest = int(self.data.observed().lengths.max())
         return SolveStage(
             name=name,
             solve=lambda epoch: shooting.shoot(self, shooting.WINDOWS[epoch], 10),
             wanted=wanted,
             steps=20,
-            epochs=len(shooting.WINDOWS),
+            epochs=1 + sum(length < longest for length in shooting.WINDOWS[:-1]),
             patience=2,
+            leeway=LONGER_WINDOWS,
             **{"goal": self.threshold} | rules,
         )
 
@@ -125,9 +129,9 @@ class FirstOrderModel(FieldModel):
                 return matching.least_squares(self, whole=True)
             if self.schedule.kept("matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
-            return shooting.shoot(self, shooting.WINDOWS[1 + epoch], 6, whole=True)
+            return shooting.shoot(self, shooting.WINDOWS[max(0, self.schedule.best_epoch - 1 + epoch)], 6, whole=True)
 
-        refit = SolveStage(name="refit on all data", solve=solve, steps=20, epochs=2, demand=MUST_NOT_BREAK, goal=goal)
+        refit = SolveStage(name="refit on all data", solve=solve, steps=20, epochs=2, leeway=LONGER_WINDOWS, demand=MUST_NOT_BREAK, goal=goal)
         return [refit] if self.data.splits.whole is not None else []
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
@@ -140,8 +144,10 @@ class FirstOrderModel(FieldModel):
         return states.masked_fill_(data.per_sample(data.index < last[:, None]), torch.nan)
 
     def conclude(self) -> None:
-        inputs = self.samples().inputs
-        self.facts["network_share"] = self.field.network_share(inputs)
+        targets = self.targets(whole=self.schedule.kept("refit"))
+        self.facts["network_share"] = self.field.network_share(self.samples(self.schedule.kept("refit")).inputs)
+        if "cutoff" in self.hparams:
+            self.facts |= {"samples": targets.samples, "cutoffs": (targets.band * targets.samples / 2).round().long().tolist()}
 
     def summary(self) -> list[str]:
         names = self.input_names
@@ -149,6 +155,9 @@ class FirstOrderModel(FieldModel):
         lines = [f"d{name}/dt = {side}" for name, side in zip(names, sides, strict=False)]
         if any("γ[" in side for side in sides):
             lines.append("γ[s] is the stream function: Δγ = −s.")
+        if "cutoffs" in self.facts:
+            each = ", ".join(f"{k} for {name}" for k, name in zip(self.facts["cutoffs"], self.names.states, strict=True))
+            lines.append(f"Cutoff K in time: {each}, of N = {self.facts['samples']} samples (--model.cutoff).")
         if self.names.space:
             lines.append(f"Modes in space that the data excite: {self.spec['band']}; in roll-outs: {self.spec['modes']}.")
         if self.spec["hidden"]:

@@ -6,7 +6,7 @@ from typing import Literal
 from datamodules.targets import Derivative
 from lightning_modules.callbacks.augmentation import Augmentation
 from lightning_modules.first_order import FirstOrderModel
-from lightning_modules.metrics import Score
+from lightning_modules.metrics import NOISE, Score
 from lightning_modules.stages import matching
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
@@ -17,12 +17,12 @@ from lightning_modules.stages.base import (
     Stage,
 )
 
-# Validation errors at least this white are noise, which no network can explain.
-NOISE = 0.9
 # Fewer training values than this cannot teach a network anything that a polynomial misses.
 FEWEST_FOR_NETWORK = 100
 # A cutoff below this share of the Nyquist frequency means that the samples are dense enough.
 DENSE = 0.3
+# Midpoints can only help where the samples' roughness is at least this share of the error.
+SPARSE = 3e-3
 # Where the samples' roughness is below this share of the error, the derivatives are as good as exact.
 EXACT = 1e-4
 # A network stops at this multiple of the threshold, since each further digit takes it seconds.
@@ -109,7 +109,7 @@ class FNODE(FirstOrderModel):
             return True
         if self.augmentation is not None and self.augmentation.doublings:
             return True
-        return float(self.targets().band.max()) > DENSE and self._roughness() > EXACT * error
+        return float(self.targets().band.max()) > DENSE and self._roughness() > SPARSE * error
 
     def progress(self) -> dict[str, float]:
         targets = self.targets() if self.trainer.state.fn == "fit" else None
@@ -169,7 +169,8 @@ class FNODE(FirstOrderModel):
             if self.names.space or not self.hparams["finish"] or network != self.field.uses_network or score.error <= goal:
                 return False
             last = network or self.field.network is None or self.targets().rates.numel() < FEWEST_FOR_NETWORK
-            return self._roughness() > EXACT * score.error or (last and score.error > MISFIT)
+            inexact = self._roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
+            return inexact or (last and score.error > MISFIT)
 
         if network:
             return self.shooting_stage("network shooting", helps, continues=True, demand=MUST_EARN_ITS_PLACE, goal=goal)

@@ -13,6 +13,8 @@ from datamodules.trajectories import Trajectories
 # In `score`, a sample counts as at most this many variances off, so that models can be ranked
 # even where one of their roll-outs diverges.
 CAP = 25.0
+# Errors at least this white are noise, which no richer model can explain.
+NOISE = 0.88
 # A chaotic roll-out is valid until its error passes this share of the states' RMS spread.
 VALID = 0.4
 SUMS = ("count", "squared", "absolute", "energy", "relative", "sized", "scaled", "capped", "rough", "pairs", "diverged")

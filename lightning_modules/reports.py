@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from datamodules.atomic import replacing
-from datamodules.errors import require
+from datamodules.errors import InputError, require
 from datamodules.file import FileData
 from datamodules.readers.writing import write
+from datamodules.trajectories import Trajectories
 from lightning_modules.base import FieldModel
+
+# A prediction counts as outside the fitted range from this share of that range beyond it.
+RANGE_MARGIN = 0.1
 
 
 def fit_summary(model: FieldModel, checkpoint: Path | None) -> str:
@@ -58,3 +62,26 @@ def write_predictions(data: FileData, predicted: Tensor, extra: dict[str, Tensor
         table.attrs = {}
         table["source_file"] = str(recording.path)
     write(pd.concat(tables, ignore_index=True), path)
+
+
+def _ahead(data: Trajectories) -> Tensor:
+    return (data.index >= data.context[:, None]) & (data.index < data.lengths[:, None])
+
+
+def beyond_range(model: FieldModel, data: Trajectories, predicted: Tensor) -> list[str]:
+    """A note for each state that goes well outside the values that the model was fitted on."""
+    notes = []
+    for state, (low, high) in enumerate(zip(*model.facts.get("range", [[], []]), strict=True)):
+        margin, values = RANGE_MARGIN * (high - low), predicted[..., state]
+        outside = ((values < low - margin) | (values > high + margin)).view(*data.times.shape, -1).any(-1)
+        for row, sample in torch.nonzero(outside & _ahead(data))[:1].tolist():
+            notes.append(
+                f"Note: {data.names.states[state]!r} leaves the range that the model was fitted on "
+                f"({low:.4g} to {high:.4g}), first in trajectory {row + 1} at its row {sample + 1}."
+            )
+    return notes
+
+
+def refuse_diverged(data: Trajectories, predicted: Tensor) -> None:
+    for row, sample in torch.nonzero(predicted.isnan().flatten(2).any(-1) & _ahead(data))[:1].tolist():
+        raise InputError(f"trajectory {row + 1} diverges at its row {sample + 1}; its cells are empty from there on")

@@ -1,15 +1,21 @@
 """Chooses a first-order model's structure from the data, before any training."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from datamodules.errors import require
 from datamodules.trajectories import evenly
 from lightning_modules.base import INTERPOLATIONS
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.library import ordinary_terms, partial_terms
-from lightning_modules.fitting.matching import candidates, choose
+from lightning_modules.fitting.least_squares import run
+from lightning_modules.fitting.matching import Samples, candidates, choose
+from lightning_modules.metrics import NOISE, Score
+from lightning_modules.stages import matching, shooting
 from solvers.spectral.space import Grid, operators
 
 if TYPE_CHECKING:
@@ -17,6 +23,15 @@ if TYPE_CHECKING:
 
 # The history that `test` gives a model with hidden states, unless it is told otherwise.
 HIDDEN_HISTORY = 50
+MOST_HIDDEN, MOST_STATES, SHORTEST_FOR_HIDDEN = 2, 8, 50
+# Hidden states are tried only where more than this share of a rate is no function of the inputs.
+UNEXPLAINED = 0.01
+# A structure must cut the validation error to this share. One with two hidden states is tried
+# after one has failed only if the error is still hopeless.
+EARNS, HOPELESS = 0.7, 0.1
+# A held control is assumed where it leaves this share of what a smooth one leaves unexplained.
+HELD = 0.3
+TRIAL_SAMPLES = 2**13
 
 
 @torch.no_grad()
@@ -24,14 +39,101 @@ def choose_structure(model: "FirstOrderModel") -> None:
     (_partial if model.data.observed().grid else _ordinary)(model)
 
 
+def _stand_in(model: "FirstOrderModel") -> Field:
+    """Give the model a plain polynomial field, and its best terms, to try a structure with."""
+    own = model.field
+    model.field = trial = Field(len(own.centre), len(own.rate_scale), own.terms or model.spec["terms"], None)
+    model.flow = model.flow_of(trial)
+    samples = model.samples()
+    trial.standardise(samples.inputs, own.rate_scale)
+    grams, count = model.flow.regression(model.targets(), samples)
+    dense = model.hparams["field"] == "linear" and not model.names.space
+    choose(trial, candidates(trial, grams, count, dense), model.score, model.threshold)
+    return trial
+
+
+def _unexplained(samples: Samples) -> float:
+    """The largest share of a rate that no smooth function of the inputs predicts.
+
+    Random features are fitted to every other stretch of the table and tested on the rest.
+    """
+    generator = torch.Generator().manual_seed(0)
+    inputs, rates, weights = samples.draw(6000, generator)
+    x = (inputs - inputs.mean(0)) / inputs.std(0).clamp(min=1e-300)
+    count = min(300, len(x) // 6)
+    directions, shifts = (torch.randn(rows, count, generator=generator).to(x) for rows in (x.shape[1], 1))
+    features = torch.cat([x, x[:, :1] * 0 + 1, (x @ directions / x.shape[1] ** 0.5 + shifts).tanh()], 1) * weights[:, :1]
+    rates = rates * weights[:, :1]
+    gram = features[::2].T @ features[::2] + 1e-6 * torch.eye(features.shape[1], device=x.device)
+    errors = features[1::2] @ torch.linalg.solve(gram, features[::2].T @ rates[::2]) - rates[1::2]
+    return float((errors.abs().mean(0) / rates.abs().mean(0).clamp(min=1e-300)).max() ** 2)
+
+
 def _ordinary(model: "FirstOrderModel") -> None:
-    names = model.data.observed().names
+    data, options = model.data.observed(), model.hparams
+    states, controls = len(data.names.states), len(data.names.controls)
 
     def adopt(hidden: int, degree: int) -> None:
-        terms = ordinary_terms(len(names.states) * (1 + hidden) + len(names.controls))
+        terms = ordinary_terms(states * (1 + hidden) + controls)
         model.adopt({"hidden": hidden, "degree": degree, "history": HIDDEN_HISTORY if hidden else 1, "terms": terms})
 
-    adopt(model.hparams["hidden"] or 0, INTERPOLATIONS.get(model.hparams["interpolation"], 3))
+    def after_shooting(*lengths: int, select: bool = False) -> Score:
+        best = model.score()
+        for length in lengths if best.error > model.threshold else ():
+            restore = deepcopy(model.field.state_dict())
+            run(shooting.shoot(model, length, 5, samples=TRIAL_SAMPLES, select=select and length == lengths[0]))
+            if (score := model.score()).error < best.error:
+                best = score
+            else:
+                model.field.load_state_dict(restore)
+        return best
+
+    def trial(hidden: int) -> tuple[Score, dict[str, Tensor]]:
+        adopt(hidden, degree)
+        field = _stand_in(model)
+        return after_shooting(*shooting.WINDOWS[:2], select=True), field.state_dict()
+
+    hidden, degree = options["hidden"] or 0, INTERPOLATIONS.get(options["interpolation"], 3)
+    adopt(hidden, degree)
+    enough = int(data.lengths.max()) >= SHORTEST_FOR_HIDDEN and int(data.lengths.sum()) >= 2 * SHORTEST_FOR_HIDDEN
+    unexplained = _unexplained(model.samples())
+    may_hold = options["interpolation"] == "auto" and data.control.with_degree(0) is not data.control
+    if may_hold and unexplained > UNEXPLAINED / 10:  # a control held for each sample ruins the spectrum
+        adopt(hidden, 0)
+        held = _unexplained(model.samples())
+        degree, unexplained = (0, held) if held < HELD * unexplained else (degree, unexplained)
+        adopt(hidden, degree)
+    may_hide = options["hidden"] is None and enough and unexplained > UNEXPLAINED
+    if not (may_hide or may_hold):
+        return
+    score, weights = trial(hidden)
+    for more in range(1, MOST_HIDDEN + 1) if may_hide else ():
+        settled = score.whiteness > NOISE or (hidden < more - 1 and score.error < HOPELESS)
+        if settled or states * (1 + more) > MOST_STATES:
+            break
+        other, other_weights = trial(more)
+        if other.error < EARNS * score.error:
+            score, weights, hidden = other, other_weights, more
+    if may_hold and score.error > 100 * model.threshold:
+        adopt(hidden, degree)
+        _stand_in(model).load_state_dict(weights)
+        degree = _best_degree(model, score, lambda: after_shooting(shooting.WINDOWS[0]))
+    adopt(hidden, degree)
+
+
+def _best_degree(model: "FirstOrderModel", score: Score, refit: Callable[[], Score]) -> int:
+    """The controls' interpolation. Only one that moves the roll-outs by as much as their error is tried."""
+    best, bar = model.spec["degree"], EARNS * score.error
+    weights, data = deepcopy(model.field.state_dict()), model.validation_set
+    model.flow.strict = False
+    before = model.forecast(data)
+    for degree in [other for other in (5, 3, 1, 0) if other != best]:
+        model.field.load_state_dict(weights)
+        model.spec["degree"], model.flow.strict = degree, False
+        moved = float(((model.forecast(data) - before) / model.spread).square().nanmean())
+        if moved > 0.1 * score.error and (error := refit().error) < bar:
+            best, bar = degree, error
+    return best
 
 
 def _partial(model: "FirstOrderModel") -> None:
@@ -56,13 +158,11 @@ def _partial(model: "FirstOrderModel") -> None:
     model.adopt(structure)
     if options["all_inputs"] or model.field.network is None:
         return
-    own, inputs = model.field, len(model.input_names)
-    model.field = trial = Field(inputs, states, structure["terms"], None)
-    model.flow = model.flow_of(trial)
-    trial.standardise(model.samples().inputs, own.rate_scale)
-    grams, count = model.flow.regression(model.targets(), model.samples())
-    choose(trial, candidates(trial, grams, count, dense=False), model.score, model.threshold)
-    used = {place for k in torch.nonzero(trial.mask.any(1))[:, 0].tolist() for place in trial.terms[k]}
+    trial = _stand_in(model)
+    terms = trial.mask
+    if model.score().error > matching.GOOD_POLYNOMIAL:
+        terms = model.flow.beside_network(model.targets()) != 0
+    used = {place for k in torch.nonzero(terms.any(1))[:, 0].tolist() for place in trial.terms[k]}
     model.adopt(structure | {"seen": sorted(used | set(range(pointwise)))})
     if model.field.terms:
         model.field.set_polynomial(trial.coefficients)

@@ -75,7 +75,8 @@ class SeparableControl(Control):
         return SeparableControl(self.profile[rows.cpu()], self.signal.take(rows))
 
     def with_degree(self, degree: int) -> "SeparableControl":
-        return SeparableControl(self.profile, self.signal.with_degree(degree))
+        signal = self.signal.with_degree(degree)
+        return self if signal is self.signal else SeparableControl(self.profile, signal)
 
     def jumps(self, t: Tensor) -> Tensor:
         return self.signal.jumps(t)

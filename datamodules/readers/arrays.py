@@ -109,7 +109,7 @@ class ArrayRecording(Recording):
 
     def _as_saved(self, values: np.ndarray, names: list[str], suffix: str = "") -> dict[str, np.ndarray]:
         """Channels shaped like `self.states`, as arrays with the file's names and axes."""
-        values = values.reshape(len(self.lengths), -1, *values.shape[1:])
+        values = values.reshape(len(self.lengths), len(self._clock), *values.shape[1:])
         for axis in self._repeated:
             values = np.concatenate([values, values.take([0], axis)], axis)
         values = values[:, :: self._samples.step or 1]

@@ -1,10 +1,16 @@
 """Reads a table's cells from text, xlsx or Parquet."""
 
+import io
 import itertools
+import mmap
+import re
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -94,14 +100,13 @@ def _read_text(path: Path, request: Request) -> Table:
     separator, (names, first_row, width) = found
     check_size(path, int(path.stat().st_size / len(head) * head.count("\n")) * width)
     try:
-        with warnings.catch_warnings():
+        with _rows(path, first_row) as rows, warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # cells are checked one by one
             frame = pd.read_csv(
-                path,
+                rows,
                 sep=r"\s+" if separator == layout.SPACES else separator,
                 header=None,
                 names=range(width + 1),  # one more, for a separator at the end of a line
-                skiprows=first_row,
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 encoding="utf-8-sig",
@@ -109,7 +114,10 @@ def _read_text(path: Path, request: Request) -> Table:
                 **({"dtype": str, "keep_default_na": False} if request.keep else {}),
             )
     except pd.errors.ParserError as error:
-        raise InputError(f"{path}: {str(error).split('error:')[-1].strip()}") from error
+        found_at = re.search(r"(line|row) (\d+)", str(error))
+        line = first_row + (int(found_at[2]) + (found_at[1] == "row") if found_at else 1)
+        cause = "a quote is never closed" if "EOF" in str(error) else "there are more cells than in the other rows"
+        raise InputError(f"{path}, line {line}: {cause}") from error
     require(isinstance(frame.index, pd.RangeIndex), f"{path}, line {first_row + 1}: too many cells")
     frame.index += first_row + 1
     while frame.shape[1] > 1 and not "".join(names[frame.shape[1] - 1 :]) and _blank(frame.iloc[:, -1]).all():
@@ -117,6 +125,16 @@ def _read_text(path: Path, request: Request) -> Table:
     table = Table(path, frame, names[: frame.shape[1]], separator)
     _check_short_rows(table, request)
     return table
+
+
+@contextmanager
+def _rows(path: Path, first_row: int) -> Iterator[BinaryIO]:
+    """The file from its first data row on, with comment lines left blank, whatever they hold."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
+        start = max((end.end() for end in itertools.islice(re.finditer(rb"\r\n?|\n", raw[: 4 * HEAD_CHARACTERS]), first_row)), default=0)
+        file.seek(start)
+        commented = any(raw.find(mark, start) >= 0 for mark in (b"#", b"%"))
+        yield io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", file.read())) if commented else file
 
 
 def _blank(column: pd.Series) -> pd.Series:

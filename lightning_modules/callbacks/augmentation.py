@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # A doubling that does not cut the validation error to this share is the last.
 WORTH_ANOTHER = 0.8
+# State values that are rolled out at once.
+BLOCK = 2**15
 
 
 def with_midpoints(flow: Flow, doublings: int, data: Trajectories) -> Trajectories:
@@ -30,9 +32,14 @@ def with_midpoints(flow: Flow, doublings: int, data: Trajectories) -> Trajectori
     count, samples = data.times.shape
     times, _ = refine(data.times, torch.full_like(data.index[0, 1:], pieces))
     intervals = times.unfold(1, pieces + 1, pieces).flatten(0, 1)
-    control = data.control.take(torch.arange(count).repeat_interleave(samples - 1))
+    owner = torch.arange(count).repeat_interleave(samples - 1)
     first, second = (part.flatten(0, 1) for part in (data.states[:, :-1], data.states[:, 1:]))
-    paths = flow.rollout(first.double(), intervals, control).to(first.dtype)
+    paths = torch.cat(
+        [
+            flow.rollout(first[rows].double(), intervals[rows], data.control.take(owner[rows])).to(first.dtype)
+            for rows in torch.arange(len(first)).split(max(1, BLOCK // first[0].numel()))
+        ]
+    )
     share = torch.linspace(0, 1, pieces + 1, dtype=paths.dtype, device=paths.device)
     paths += share.view(-1, *[1] * (first.ndim - 1)) * (second - paths[:, -1])[:, None]
     paths[:, 0] = first

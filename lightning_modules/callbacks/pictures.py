@@ -39,9 +39,9 @@ class Pictures(Callback):
             board.log_hyperparams(dict(model.hparams), {"val/best": model.schedule.best.error}, trainer.global_step)
             board.experiment.add_text("summary", "    " + "\n    ".join(model.summary()), trainer.global_step)
         if self._boards(trainer):
-            data = model.validation_set
-            data = data.take(evenly(len(data), 1 if data.grid else figures.MOST_TRAJECTORIES))
-            self._add(trainer, "val/prediction", figures.comparison(data, model.forecast(data)))
+            rows = evenly(len(model.validation_set), figures.MOST_TRAJECTORIES)
+            shown = figures.comparison(model.validation_set.take(rows), model.validation_forecast[rows])
+            self._add(trainer, "val/prediction", shown)
             for tag, figure in model.figures().items():
                 self._add(trainer, tag, figure)
 

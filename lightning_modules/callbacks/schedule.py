@@ -4,10 +4,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_modules.metrics import Score
+from datamodules.errors import require
+from lightning_modules.metrics import NOISE, Score
 from lightning_modules.stages.base import ALWAYS, Stage
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Schedule(Callback):
         self.stages: list[Stage] = []
         self.index, self.epoch, self.stale = -1, 0, 0
         self.best, self.stage_best = Score(), Score()
+        self.best_epoch = self.stage_epoch = 0  # of their stages, in which the two were reached
         self.best_weights: Weights = {}
         self.stage_weights: Weights = {}
         self.waiting = False
@@ -78,11 +79,12 @@ class Schedule(Callback):
         stage, score = self.stage, self.model.epoch_score()
         broken = not all(bool(p.isfinite().all()) for p in self.model.parameters())
         if broken:
-            rank_zero_info(f"The {stage.name} stage turned NaN; going back to the last good state.")
+            self.model.print(f"The {stage.name} stage turned NaN; going back to the last good state.")
         self.epoch, self.stale = self.epoch + 1, self.stale + 1
-        if not broken and (score.error < self.stage_best.error or stage.demand == ALWAYS):
-            self.stale = self.stale if score.error > 0.98 * self.stage_best.error else 0
-            self.stage_best, self.stage_weights = score, self.weights()
+        if not broken and score.error < self.stage_best.error * (1 + stage.leeway * score.whiteness):
+            progress = score.error < 0.98 * self.stage_best.error or (stage.leeway and score.whiteness > NOISE)
+            self.stale = 0 if progress else self.stale
+            self.stage_best, self.stage_weights, self.stage_epoch = score, self.weights(), self.epoch - 1
         ended = self.epoch >= stage.epochs or self.stale >= stage.patience
         if broken or ended or score.error <= stage.goal:
             self._judge()
@@ -92,18 +94,20 @@ class Schedule(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Deliver the best so far, also when `max_epochs` or the user has cut the fit short."""
+        if not self.finished and not (self.stage_weights or self.best_weights):  # cut in its first epoch
+            self.stage_best, self.stage_weights = self.model.score(), self.weights()
         if not self.finished and self.stage_weights:
             self._judge()
-        if self.best_weights:
-            self.model.load_state_dict(self.best_weights)
-        self.model.conclude()
+        require(self.best_weights, "the fit found no model with finite weights; try a lower --model.learning_rate")
+        self.model.load_state_dict(self.best_weights)
+        self.model.deliver()
 
     def _judge(self) -> None:
         stage, score = self.stage, self.stage_best
         bar = math.inf if not self.best_weights else max(stage.demand * self.best.error, stage.goal)
         kept = bool(self.stage_weights) and (score.error < bar or stage.demand == ALWAYS)
         if kept:
-            self.best, self.best_weights = score, self.stage_weights
+            self.best, self.best_weights, self.best_epoch = score, self.stage_weights, self.stage_epoch
         self.record.append((stage.name + self.suffix, score.error, kept))
         if weights := self.stage_weights or self.best_weights:
             self.model.load_state_dict(weights)
@@ -124,7 +128,7 @@ class Schedule(Callback):
             self.model.trainer.should_stop = True
 
     def state_dict(self) -> dict[str, Any]:
-        plain = ("index", "epoch", "stale", "suffix", "record", "best_weights", "stage_weights")
+        plain = ("index", "epoch", "stale", "best_epoch", "stage_epoch", "suffix", "record", "best_weights", "stage_weights")
         scores = {"best": tuple(self.best), "stage_best": tuple(self.stage_best)}
         return {name: getattr(self, name) for name in plain} | scores
 

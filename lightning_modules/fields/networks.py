@@ -20,8 +20,7 @@ def mlp(inputs: int, outputs: int, width: int, depth: int, activation: str) -> n
     return nn.Sequential(*layers, last)
 
 
-def user_network(class_path: str, inputs: int, outputs: int) -> nn.Module:
-    """An instance of the user's own class, which takes the numbers of inputs and outputs."""
+def user_class(class_path: str) -> type[nn.Module]:
     module, _, name = class_path.rpartition(".")
     try:
         kind = getattr(importlib.import_module(module), name)
@@ -32,7 +31,12 @@ def user_network(class_path: str, inputs: int, outputs: int) -> nn.Module:
         ) from error
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise InputError(f"--model.field {class_path!r} is not a torch.nn.Module class")
+    return kind
+
+
+def user_network(class_path: str, inputs: int, outputs: int) -> nn.Module:
+    """An instance of the user's own class, which takes the numbers of inputs and outputs."""
     try:
-        return kind(inputs, outputs)
+        return user_class(class_path)(inputs, outputs)
     except TypeError as error:
         raise InputError(f"--model.field {class_path!r} must take (inputs, outputs): {error}") from error

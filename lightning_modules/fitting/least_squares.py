@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.tunables import Tunables
 
+MOST_ANCHOR = 20
+
 
 class Normal(NamedTuple):
     """The loss after a shared step δ, at best, is  loss + 2 gradient·δ + δ·gram·δ.
@@ -107,6 +109,15 @@ def whiteness(residuals: Tensor) -> float:
     both = (residuals[:, 1:] != 0) & (residuals[:, :-1] != 0)
     sizes = (residuals[:, 1:].square() + residuals[:, :-1].square())[both].sum()
     return float(residuals.diff(dim=1)[both].square().sum() / sizes.clamp(min=1e-300))
+
+
+def anchor_weight(residuals: Tensor) -> float:
+    """How many times a trajectory's first sample should outweigh the others.
+
+    A forecast starts from that sample. It is off by noise alone, while a smooth misfit is shared by
+    many samples, and would otherwise pull the fitted start away from where forecasts begin.
+    """
+    return min(MOST_ANCHOR, max(1.0, 1.5 / max(whiteness(residuals), 1e-6) - 0.8))
 
 
 def _step(gram: Tensor, gradient: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:

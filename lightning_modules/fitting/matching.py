@@ -16,6 +16,8 @@ from lightning_modules.metrics import Score
 PRICES = (1.0, 0.2, 0.04, 0.005)
 # A sparser candidate wins while its roll-outs are at most this many times worse than the best.
 LENIENCY = 1.15
+# Among tiny errors, which come from the sampling, it wins even if it is many times worse.
+TINY, NEAR_TINY = 1e-6, 30
 # Rounding in the normal equations hides any loss below this share of the rates' own size.
 ROUNDING = 1e-13
 
@@ -68,7 +70,7 @@ def regression(field: Field, samples: Samples) -> Tensor:
     """For each output, the Gram matrix of the library's terms with the rate as a last column."""
     grams = []
     for output, scale in enumerate(field.rate_scale):
-        total = 0 * samples.inputs.new_zeros(())
+        total = samples.inputs.new_zeros(())
         for inputs, rates, weights in samples.blocks(4096):
             table = torch.cat([field.monomials(inputs), rates[:, output, None] / scale], 1)
             table *= weights[:, output, None]
@@ -77,7 +79,7 @@ def regression(field: Field, samples: Samples) -> Tensor:
     return torch.stack(grams)
 
 
-def candidates(field: Field, grams: Tensor, rows: int, dense: bool) -> list[Tensor]:
+def candidates(field: Field, grams: Tensor, rows: int, dense: bool, prices: tuple[float, ...] = PRICES) -> list[Tensor]:
     """Distinct tables of coefficients, the sparsest first. With `dense`, every term is kept."""
     if dense:
         inverse = torch.linalg.pinv(grams[:, :-1, :-1], rtol=1e-12, hermitian=True)
@@ -86,7 +88,8 @@ def candidates(field: Field, grams: Tensor, rows: int, dense: bool) -> list[Tens
     found = [subsets(g[:-1, :-1], g[:-1, -1], float(g[-1, -1]), field.terms, most) for g in grams]
     linear = [[s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found]
     least = math.log(rows) / rows
-    choices = [(found, max(price, least)) for price in PRICES] + [(linear, max(PRICES[-1], least))]
+    choices = [(found, max(price, least)) for price in prices]
+    choices += [(linear, max(prices[-1], least))] if len(prices) > 1 else []
     tables: list[Tensor] = []
     for options, price in choices:
         table = torch.zeros_like(field.coefficients.detach())
@@ -107,5 +110,6 @@ def choose(field: Field, tables: list[Tensor], score: Callable[[], Score], enoug
         if error <= enough:
             return
         scores.append(error * max(0.02, 1 - white))  # noise is the same for all, and would blur it
-    bar = LENIENCY * min(scores, default=0)
+    best = min(scores, default=0)
+    bar = max(LENIENCY * best, min(TINY, NEAR_TINY * best))
     field.set_polynomial(tables[next((k for k, s in enumerate(scores) if s <= bar), 0)])

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.tunables import input_jacobian
-from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
+from lightning_modules.fitting.least_squares import Normal, Problem, anchor_weight, normal_equations
 from solvers.ode import local_errors, march, pieces_for, refine, stage_controls
 
 # Sensitivities that are held at once.
@@ -15,6 +15,8 @@ BLOCK = 2**22
 # The solver's error in a step, as a share of the states' spread, and the most steps a sample.
 TOLERANCE = 2e-7
 MOST_PIECES = 16
+# Noise that is below this share of the residuals, in the squares, leaves them mostly misfit.
+MOSTLY_MISFIT = 0.02
 
 
 class Shooting(Problem):
@@ -25,6 +27,7 @@ class Shooting(Problem):
         self._truth = windows.states.nan_to_num()
         self._weights = weights * windows.mask
         self._spread = field.spread[: guide.shape[-1]]
+        self._guide_errors = guide[..., : windows.states.shape[-1]] - self._truth
         self.local = guide[:, 0] / self._spread
         errors = local_errors(self._rate, guide, windows.times, windows.control, self._spread)
         typical = errors.nan_to_num(posinf=0).quantile(0.9, dim=0)
@@ -57,8 +60,14 @@ class Shooting(Problem):
         """Leave out the windows that the present field cannot follow at all."""
         keep = self.residuals().abs().amax((1, 2)) < 100
         if keep.any():
-            for name in ("_truth", "_weights", "local", "_steps", "_controls"):
+            for name in ("_truth", "_guide_errors", "_weights", "local", "_steps", "_controls"):
                 setattr(self, name, getattr(self, name)[keep])
+
+    def anchor(self) -> None:
+        """Hold each start near its sample, as far as the errors are misfit and not noise."""
+        noise = ((self._guide_errors * self._weights).square().mean() / self.residuals().square().mean()).nan_to_num(1)
+        self._weights = self._weights.clone()
+        self._weights[:, 0] *= anchor_weight(self.residuals()) if noise < MOSTLY_MISFIT else 1
 
     def normal(self) -> Normal:
         residuals, paths = self.residuals(), self._paths()

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.tunables import input_jacobian
 from lightning_modules.fitting.history import nearest_observed
-from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations, whiteness
+from lightning_modules.fitting.least_squares import Normal, Problem, anchor_weight, normal_equations
 from lightning_modules.flows.fractional import JUST, FractionalFlow
 from solvers import SolverError
 from solvers.fractional.memory import Memory, Method
@@ -29,8 +29,6 @@ BLOCK = 2**22
 # The solver's error grows with the solution. Where residuals are smaller than this share of it,
 # they are weighed against that error and not the noise.
 SOLVER_SHARE = 1e-4
-# The most that a sample at the origin outweighs the others.
-ANCHOR = 20
 
 
 def training_mesh(data: Trajectories, scale: Tensor) -> Tensor:
@@ -185,9 +183,7 @@ class SimulationFit(Problem):
         size = self.truth.abs().cummax(1).values * self._plain_weights
         shares = 1 / torch.hypot(noise, SOLVER_SHARE * size)
         self.weights = self._plain_weights * shares / shares[seen].min()
-        # A smooth misfit is shared by many samples, but a sample at the origin is off by noise alone.
-        white = max(whiteness(self.residuals()), 1e-6)
-        self.weights[self.times[:, 0] == 0, 0] *= min(ANCHOR, max(1.0, 1.5 / white - 0.8))
+        self.weights[self.times[:, 0] == 0, 0] *= anchor_weight(self.residuals())
         self.solver_error = float(((best - rough) * self.weights).norm()) / 2
 
     def normal(self) -> Normal:

@@ -25,6 +25,10 @@ class Flow(ABC):
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
         """As `matching.regression`, and the number of independent rows behind it."""
 
+    def beside_network(self, targets: Targets) -> Tensor | None:
+        """Coefficients for a network to add to, where the best polynomial alone is no good base."""
+        return None
+
     @abstractmethod
     def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
         """(trajectories, samples, *grid, states), NaN from where a trajectory diverges."""

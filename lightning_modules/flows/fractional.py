@@ -128,11 +128,14 @@ class FractionalFlow(nn.Module):
             copies = control.take(torch.arange(count).repeat(len(starts)))
             return self.rollout(starts.flatten(0, 1), times[:known], copies).unflatten(0, starts.shape[:2])
 
-        z0, paths = fit_start(simulate, z0, history, self.spread)
+        fitted, paths = fit_start(simulate, z0, history, self.spread)
         misses = history - paths
         off = ~looks_like_noise(misses / self.spread) & ((misses / self.spread).abs() > 1e-4).any((1, 2))
         if known < 3 or not off.any():
-            return self.rollout(z0, times, control)
+            return self.rollout(fitted, times, control)
+        if times[0] > 0:  # a misfit would drag the fitted origin along, so only the first samples set it
+            z0 = fit_start(lambda starts: simulate(starts)[:, :, :2], fitted, history[:, :2], self.spread)[0]
+        z0 = torch.where(off[:, None], z0, fitted)
         nodes = times[:known] / self.time_scale
         target = torch.where(misses.isfinite(), history, paths).transpose(0, 1)
         stiffness = PULL * off[:, None] * (pad(nodes.diff(), (1, 0), value=math.inf)[:, None, None]) ** -self.order()

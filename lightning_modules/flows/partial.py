@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.equation import coefficients
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.tunables import input_jacobian
-from lightning_modules.fitting.matching import Samples
+from lightning_modules.fitting.matching import Samples, candidates
 from lightning_modules.flows.base import Flow
 from solvers.controls import Control, NoControl, SeparableControl
 from solvers.spectral.exponential import Derivatives, Integrator, Nonlinear
@@ -21,16 +22,19 @@ from solvers.spectral.space import Grid, Operator, resample
 # Points in the table of samples, and in one block of snapshots.
 SAMPLES = 2**17
 BLOCK = 2**15
+REACTION_FEATURES = 40
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
 STRICT = (1e-7, 4000, 8)
 QUICK = (3e-6, 600, 2)
+# A network is less accurate than that, and dear to evaluate.
+NETWORK_SLACK = 30
 # Validation runs on this many grid points at once, and is scored at this many times.
-VALIDATION_POINTS, VALIDATION_TIMES, VALIDATION_SPAN = 2**12, 40, 1000
+VALIDATION_POINTS, VALIDATION_TIMES, VALIDATION_SPAN = 2**11, 40, 1000
 
 
 def partial_validation(data: Trajectories, derivative: Derivative, band: Sequence[int]) -> Trajectories:
     """A few trajectories, smoothed if they are noisy, and thinned so that steps can be long."""
-    most = max(2, min(16, VALIDATION_POINTS // math.prod(data.grid)))
+    most = max(2, min(8, VALIDATION_POINTS // math.prod(data.grid)))
     data = data.windows(VALIDATION_SPAN, 1, most, (data.context - 1).clamp(min=0))
     states, _, _, (_, error) = smoothed(data, derivative._replace(scheme="fourier", cutoff=None))
     kept = torch.linspace(0, data.times.shape[1] - 1, VALIDATION_TIMES).round().long().unique()
@@ -80,6 +84,28 @@ class PartialFlow(Flow):
         return Samples(*(torch.cat(part) for part in zip(*parts, strict=True)))
 
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
+        return self._weak_form(targets, self.field.monomials)
+
+    def beside_network(self, targets: Targets) -> Tensor:
+        """The terms with derivatives that are needed if the reaction may be any smooth function.
+
+        Random features of the states and controls stand for the network, and are projected out.
+        """
+        field, generator = self.field, torch.Generator().manual_seed(0)
+        directions, shifts = (torch.randn(rows, REACTION_FEATURES, generator=generator).to(field.centre) for rows in (self.pointwise, 1))
+
+        def features(inputs: Tensor) -> Tensor:
+            values = ((inputs - field.centre) / field.reach)[..., : self.pointwise]
+            return torch.cat([(values @ directions + shifts).tanh(), field.monomials(inputs)], -1)
+
+        grams, count = self._weak_form(targets, features)
+        local = grams.new_tensor([*[True] * REACTION_FEATURES, *(max(term, default=0) < self.pointwise for term in field.terms), False], dtype=torch.bool)
+        across = grams[:, local]
+        left = grams - across.mT @ torch.linalg.pinv(across[..., local], rtol=1e-11, hermitian=True) @ across
+        left = (left * ~local * ~local[:, None])[:, REACTION_FEATURES:, REACTION_FEATURES:]
+        return candidates(field, left, count, dense=False, prices=(0.3,))[-1]
+
+    def _weak_form(self, targets: Targets, features: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
         """A weak form: both sides are compared in the lower modes alone.
 
         High derivatives magnify the noise and the aliasing in the upper ones.
@@ -87,13 +113,14 @@ class PartialFlow(Flow):
         device = self.field.centre.device
         grid = Grid(targets.states.shape[1:-1], self.periods, device)
         low = grid.within([max(min(k, 4), k // 2) for k in self.band])
-        count, total = len(self.field.terms), 0 * self.field.centre.new_zeros(())
+        total = self.field.centre.new_zeros(())
         for rows in self._blocks(targets):
             states, rates, controls, trust = (part[rows].to(device) for part in targets[:4])
-            terms = self.field.monomials(self.inputs(states, controls)).movedim(-1, 0)
+            terms = features(self.inputs(states, controls)).movedim(-1, 0)
             table = torch.cat([grid.transform(x)[..., low] for x in (terms, (rates / self.field.rate_scale).movedim(-1, 0))])
             table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
             total = total + table @ table.T
+        count = len(total) - self.states
         picks = [[*range(count), count + state] for state in range(self.states)]
         independent = len(targets.states) * int(low.sum()) * max(0.05, float(targets.band.max()))
         return torch.stack([total[pick][:, pick] for pick in picks]), max(64, int(independent))
@@ -110,6 +137,7 @@ class PartialFlow(Flow):
         y0, drive = _regrid(y0, grid, self.periods, modes), self._drive(control, grid)
         linear, nonlinear = self._split(grid, y0, drive(times[:, evenly(times.shape[1], 5)]))
         tol, total, each = STRICT if self.strict else QUICK
+        tol *= NETWORK_SLACK if self.field.uses_network else 1
         shortest = float((times[:, -1] - times[:, 0]).max()) / max(total, each * times.shape[1])
         integrator = Integrator(grid, modes, linear, nonlinear, drive)
         fields = integrator.solve(y0, times, shortest or 1.0, tol, self.field.spread[: self.states])
@@ -159,7 +187,7 @@ class PartialFlow(Flow):
         products = [{term: c for term, c in each.items() if c} for each in products]
         needed = {index for each in products for term in each for index in term}
         needed |= set(field.seen) if field.uses_network else set()
-        offsets = field.offset.tolist()
+        offsets, single = field.offset.tolist(), deepcopy(field).float()
 
         def nonlinear(derivatives: Derivatives, control: Tensor) -> Tensor:
             values = {}
@@ -170,9 +198,9 @@ class PartialFlow(Flow):
                     state, operator = self._place(index)
                     values[index] = derivatives(*operator.orders, inverse=operator.inverse, state=state)
             if field.uses_network:
-                seen = torch.stack([values[index] for index in field.seen], -1)
-                rates = torch.cat([field.residual(part) for part in seen.flatten(0, -2).split(2048)])
-                rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).contiguous()
+                seen = torch.stack([values[index] for index in field.seen], -1).float()
+                rates = torch.cat([single.residual(part) for part in seen.flatten(0, -2).split(4096)])
+                rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).double().contiguous()
             else:
                 rates = torch.zeros_like(y0)
             for state, each in enumerate(products):

@@ -26,6 +26,7 @@ class Stage(ABC):
     demand: See `MUST_IMPROVE`.
     continues: It goes on from the last stage's result, even if that was not kept.
     patience: Epochs without a better score after which the stage ends.
+    leeway: The share by which an epoch may score worse than the one before, and still replace it.
     goal: A score at which the stage ends.
     augmented: Its targets gain from Algorithm 1, after which it runs again.
     """
@@ -38,6 +39,7 @@ class Stage(ABC):
     demand: float = MUST_IMPROVE
     continues: bool = False
     patience: int = 1_000_000
+    leeway: float = 0.0
     goal: float = 0.0
     augmented: bool = False
 

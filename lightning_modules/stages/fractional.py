@@ -23,6 +23,7 @@ from lightning_modules.fitting.selection import (
     term_price,
 )
 from lightning_modules.fitting.simulation import SimulationFit
+from lightning_modules.metrics import NOISE
 
 if TYPE_CHECKING:
     from lightning_modules.neural_fde import NeuralFDE
@@ -35,8 +36,6 @@ FLOOR = 1e-12
 NETWORK_FLOOR = 1e-9
 # The most of the data's own size that may be put down to the solver, in the squares.
 SOLVER_FLOOR = 1e-8
-# Residuals at least this white are noise, which no network can explain.
-NOISE = 0.85
 # The share of the loss that a network may leave, to be kept without validation's word.
 NETWORK_GAIN = 0.5
 

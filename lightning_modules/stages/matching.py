@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Residuals that one second-order step on the network looks at.
 NETWORK_RESIDUALS = 8000
+# A polynomial with a validation error above this may have used derivatives to mimic a reaction.
+GOOD_POLYNOMIAL = 1e-4
 
 
 @torch.no_grad()
@@ -38,6 +40,9 @@ def switch_network_on(model: "FirstOrderModel") -> None:
     """Scale the network to what the polynomial leaves."""
     field, samples = model.field, model.samples()
     if not field.uses_network:
+        poor = field.terms and model.schedule.best.error > GOOD_POLYNOMIAL
+        if poor and (base := model.flow.beside_network(model.targets())) is not None:
+            field.set_polynomial(base)
         left = samples.errors(field).square().mean(0).sqrt()
         field.switch_network_on(field.rate_scale * torch.where(left > 1e-6 * left.max(), left, 0))
 

@@ -9,7 +9,7 @@ import torch
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise
-from lightning_modules.fitting.selection import reselect
+from lightning_modules.fitting.selection import effective_count, reselect
 from lightning_modules.fitting.shooting import Shooting
 from lightning_modules.flows.ordinary import OrdinaryFlow
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning_modules.first_order import FirstOrderModel
 
 # Samples in a window, in successive epochs: short windows forgive a poor start.
-WINDOWS = (12, 48, 120)
+WINDOWS = (12, 48, 160, 640)
 # Samples that a fit of the polynomial looks at, and one of the network.
 POLYNOMIAL_SAMPLES = 2**17
 NETWORK_SAMPLES = 6000
@@ -39,15 +39,20 @@ def guided_windows(model: "FirstOrderModel", length: int, samples: int, whole: b
     return replace(windows, states=windows.states[..., :observed]), guide
 
 
-def shoot(model: "FirstOrderModel", length: int, iterations: int, whole: bool = False) -> Iterator[float]:
+def shoot(
+    model: "FirstOrderModel", length: int, iterations: int, *, whole: bool = False, samples: int | None = None, select: bool = True
+) -> Iterator[float]:
     """Fit whatever the field has in use. A polynomial alone may also change its terms."""
     field = model.field
-    windows, guide = guided_windows(model, length, NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES, whole)
+    samples = samples or (NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES)
+    windows, guide = guided_windows(model, length, samples, whole)
     problem = Shooting(field, windows, guide, model.weights_of(windows.states))
     problem.drop_diverging()
-    if field.uses_network or model.hparams["field"] != "default":
+    if not model.spec["hidden"]:
+        problem.anchor()
+    if field.uses_network or model.hparams["field"] != "default" or not select:
         problem.tunables = Tunables(field, network=True)
-        ridge = problem.loss() / problem.count
+        ridge = problem.loss() / effective_count(problem)
         yield from minimise(problem, iterations, tolerance=1e-3, ridge=ridge, anchor=problem.vector())
     else:
         floor = FLOOR * problem.count

@@ -134,7 +134,7 @@ def _fit(y: Tensor, t: Tensor, regular: bool, cutoff: int | None, scheme: Scheme
     nothing = y.new_zeros(channels)
     if length == 2:  # all that two samples give is the slope at their midpoint
         slope = y.diff(dim=0) / t.diff(dim=0)[..., None, None]
-        return Fit(y.mean(0).expand_as(y), slope.expand_as(y), trusted, nothing + 1, nothing)
+        return Fit(y.mean(0).expand_as(y), slope.expand_as(y), trusted, nothing + 1, y.diff(dim=0).flatten(0, 2).square().mean(0).sqrt() / 8)
     if scheme == "central":
         rates = torch.gradient(y, dim=0)[0] / torch.gradient(t, dim=0)[0][..., None, None]
         return Fit(y, rates, trusted, nothing + 1, nothing)

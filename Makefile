@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+DEMO := runs/demo
+
+.PHONY: install test lint demo
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	touch $@
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# $(call demo,name,options) fits in a fresh folder, then tests.
+define demo
+	$(BIN)/fieldfit fit $(2) --trainer.default_root_dir $(DEMO)/$(1)
+	$(BIN)/fieldfit test --output $(DEMO)/$(1)/metrics.json \
+	    --ckpt_path $(DEMO)/$(1)/lightning_logs/version_0/checkpoints/best.ckpt
+endef
+
+demo: install
+	rm -rf $(DEMO)
+	$(call demo,fnode,--config fnode/cubic2d --data.samples 51)
+	$(call demo,fde,--config fde/ro --model.field mlp)
+	@echo
+	@echo "The results are in $(DEMO). To see the curves and figures: $(BIN)/tensorboard --logdir $(DEMO)"

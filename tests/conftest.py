@@ -1,0 +1,110 @@
+import json
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import settings
+from scipy.integrate import solve_ivp
+
+from cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["FIELDFIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+class Run:
+    """A fit through the real command, and the other commands on its checkpoint."""
+
+    def __init__(self, root, *args):
+        self.root = root
+        self.call("fit", *args, "--trainer.default_root_dir", root)
+        (self.checkpoint,) = root.rglob("best.ckpt")
+        self.folder = self.checkpoint.parents[1]
+
+    @staticmethod
+    def call(*args):
+        main([*map(str, args), "--trainer.enable_progress_bar", "false"])
+
+    def test(self, *args, command="test"):
+        output = self.root / "metrics.json"
+        self.call(command, "--ckpt_path", self.checkpoint, "--output", output, "--trainer.logger", "false", *args)
+        return json.loads(output.read_text())
+
+    def predict(self, path, *args, suffix=".csv"):
+        output = self.root / f"predicted{suffix}"
+        self.call("predict", "--ckpt_path", self.checkpoint, "--data.path", path, "--output", output, *args)
+        return pd.read_csv(output) if suffix == ".csv" else output
+
+    def stages(self):
+        import torch
+
+        saved = torch.load(self.checkpoint.with_name("last.ckpt"), weights_only=True)
+        return saved["callbacks"]["Schedule"]["record"]
+
+
+@pytest.fixture(scope="session")
+def fit(tmp_path_factory):
+    return lambda *args: Run(tmp_path_factory.mktemp("run"), *args)
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail, and gives its one message."""
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, args)))
+        message = capsys.readouterr().err
+        assert stop.value.code == 2
+        assert message.count("fieldfit: error: ") == 1
+        assert "Traceback" not in message
+        return message
+
+    return run
+
+
+def forced(rate, runs, seed, samples=121, duration=6.0):
+    """A table of a two-state system under smooth random forcing, solved by SciPy."""
+    random, t, frames = np.random.default_rng(seed), np.linspace(0, duration, samples), []
+    for run in range(runs):
+        omega, phase = random.uniform(0.5, 2.5, 3), random.uniform(0, 6, 3)
+
+        def u(t, omega=omega, phase=phase):
+            return np.sin(np.multiply.outer(t, omega) + phase).sum(-1) / 2
+
+        y0 = random.uniform(-1.5, 1.5, 2)
+        y = solve_ivp(lambda t, y, u=u: rate(*y, u(t)), (0, duration), y0, "DOP853", t, rtol=1e-10, atol=1e-12).y
+        frames.append(pd.DataFrame({"run": run, "t": t, "x": y[0], "v": y[1], "u": u(t)}))
+    return pd.concat(frames, ignore_index=True)
+
+
+@pytest.fixture(scope="session")
+def table():
+    return forced
+
+
+@pytest.fixture(scope="session")
+def duffing():
+    return lambda *args, **kwargs: forced(lambda x, v, u: [v, u - x - 0.4 * v - 0.5 * x**3], *args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def columns():
+    return ("--data.time", "t", "--data.states", "[x,v]", "--data.controls", "[u]", "--data.trajectory", "run")
+
+
+@pytest.fixture(scope="session")
+def oscillator(fit, duffing, columns, tmp_path_factory):
+    """FNODE fitted to a Duffing oscillator, whose training file is then deleted."""
+    path = tmp_path_factory.mktemp("data") / "runs.csv"
+    duffing(6, 0).to_csv(path, index=False)
+    run = fit("--config", "fnode/file", "--data.path", path, *columns)
+    path.unlink()
+    return run
