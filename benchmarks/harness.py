@@ -49,6 +49,11 @@ class Fitted:
         return "; ".join(line for line in self.summary.splitlines() if "/dt = " in line)
 
     @property
+    def stages(self) -> str:
+        lines = [line for line in self.summary.splitlines() if line.startswith("  ")]
+        return ", ".join(line[:36].strip() for line in lines if "not kept" not in line)
+
+    @property
     def checkpoint(self) -> str:
         return self.summary.rsplit("Checkpoint: ", 1)[1].strip()
 

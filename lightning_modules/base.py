@@ -101,6 +101,9 @@ class FieldModel(LightningModule, ABC):
         values = seen.take(evenly(len(seen), max(1, 2**24 // seen.states[0].numel()))).states.flatten(0, -2)
         self.facts["range"] = [values.nan_to_num(math.inf).amin(0).tolist(), values.nan_to_num(-math.inf).amax(0).tolist()]
 
+    def note_best(self, score: Score) -> None:
+        """Called when a new model has become the best."""
+
     def figures(self) -> dict[str, "Figure"]:
         return {}
 

@@ -16,7 +16,7 @@ from lightning_modules.fitting.matching import Samples
 from lightning_modules.flows.base import Flow
 from lightning_modules.flows.ordinary import OrdinaryFlow
 from lightning_modules.flows.partial import PartialFlow, partial_validation
-from lightning_modules.metrics import Score
+from lightning_modules.metrics import NOISE, Score
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
 from lightning_modules.structure import choose_structure
@@ -57,6 +57,7 @@ class FirstOrderModel(FieldModel):
         self.spec = spec
         self.field = self.make_field(len(self.input_names), len(self.names.states) * (1 + spec["hidden"]))
         self.flow = self.flow_of(self.field)
+        self.flow.error = spec.get("error", 0.0)
 
     def flow_of(self, field: Field) -> Flow:
         if self.names.space:
@@ -105,17 +106,20 @@ class FirstOrderModel(FieldModel):
         windows = data.take(rows).windows(VALIDATION_WINDOW + history, history, MOST_WINDOWS, first[rows] + delay)
         return windows if len(windows) else data
 
+    def note_best(self, score: Score) -> None:
+        self.flow.error = self.spec["error"] = min(1.0, score.error * max(0.0, 1 - score.whiteness / NOISE)) ** 0.5
+
     def least_squares_stage(self) -> Stage:
         return SolveStage(name="least squares", solve=lambda epoch: matching.least_squares(self), steps=1, augmented=True)
 
     def shooting_stage(self, name: str, wanted: Callable[[Score], bool], **rules: Any) -> Stage:
-        longest = int(self.data.observed().lengths.max())
+        lengths = shooting.window_lengths(self)
         return SolveStage(
             name=name,
-            solve=lambda epoch: shooting.shoot(self, shooting.WINDOWS[epoch], 10),
+            solve=lambda epoch: shooting.shoot(self, lengths[epoch], 10),
             wanted=wanted,
             steps=20,
-            epochs=1 + sum(length < longest for length in shooting.WINDOWS[:-1]),
+            epochs=len(lengths),
             patience=2,
             leeway=LONGER_WINDOWS,
             **{"goal": self.threshold} | rules,
@@ -129,7 +133,8 @@ class FirstOrderModel(FieldModel):
                 return matching.least_squares(self, whole=True)
             if self.schedule.kept("matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
-            return shooting.shoot(self, shooting.WINDOWS[max(0, self.schedule.best_epoch - 1 + epoch)], 6, whole=True)
+            lengths = shooting.window_lengths(self)
+            return shooting.shoot(self, lengths[min(self.schedule.best_epoch + epoch, len(lengths) - 1)], 8, whole=True)
 
         refit = SolveStage(name="refit on all data", solve=solve, steps=20, epochs=2, leeway=LONGER_WINDOWS, demand=MUST_NOT_BREAK, goal=goal)
         return [refit] if self.data.splits.whole is not None else []

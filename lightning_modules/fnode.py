@@ -29,6 +29,8 @@ EXACT = 1e-4
 NETWORK_SLACK = 100
 # Above this validation error the field is far from the truth, and shooting makes the best of that.
 MISFIT = 1e-4
+# A matched network that is this many times worse than the polynomial alone is no start for shooting.
+MISLED = 1.1
 
 
 class FNODE(FirstOrderModel):
@@ -162,6 +164,13 @@ class FNODE(FirstOrderModel):
         )
         return [adam, second, self._finish(network=True)]
 
+    def _before_network_finish(self) -> None:
+        """Where the derivatives have misled the network, it starts afresh beside the best polynomial."""
+        schedule = self.schedule
+        if self.field.terms and schedule.record[-1][1] > MISLED * schedule.best.error:
+            self.load_state_dict(schedule.best_weights)
+            matching.switch_network_on(self)
+
     def _finish(self, network: bool) -> Stage:
         goal = self._goal(network)
 
@@ -173,5 +182,5 @@ class FNODE(FirstOrderModel):
             return inexact or (last and score.error > MISFIT)
 
         if network:
-            return self.shooting_stage("network shooting", helps, continues=True, demand=MUST_EARN_ITS_PLACE, goal=goal)
+            return self.shooting_stage("network shooting", helps, continues=True, begin=self._before_network_finish, demand=MUST_EARN_ITS_PLACE, goal=goal)
         return self.shooting_stage("shooting", helps, demand=MUST_NOT_HARM)

@@ -13,9 +13,10 @@ from lightning_modules.base import INTERPOLATIONS
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.library import ordinary_terms, partial_terms
 from lightning_modules.fitting.least_squares import run
-from lightning_modules.fitting.matching import Samples, candidates, choose
+from lightning_modules.fitting.matching import Samples, linear_candidate
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.stages import matching, shooting
+from lightning_modules.stages.base import POOR
 from solvers.spectral.space import Grid, operators
 
 if TYPE_CHECKING:
@@ -39,16 +40,15 @@ def choose_structure(model: "FirstOrderModel") -> None:
     (_partial if model.data.observed().grid else _ordinary)(model)
 
 
-def _stand_in(model: "FirstOrderModel") -> Field:
+def _stand_in(model: "FirstOrderModel", choosing: bool = True) -> Field:
     """Give the model a plain polynomial field, and its best terms, to try a structure with."""
     own = model.field
     model.field = trial = Field(len(own.centre), len(own.rate_scale), own.terms or model.spec["terms"], None)
     model.flow = model.flow_of(trial)
     samples = model.samples()
     trial.standardise(samples.inputs, own.rate_scale)
-    grams, count = model.flow.regression(model.targets(), samples)
-    dense = model.hparams["field"] == "linear" and not model.names.space
-    choose(trial, candidates(trial, grams, count, dense), model.score, model.threshold)
+    if choosing:
+        matching.choose_polynomial(model, samples)
     return trial
 
 
@@ -89,9 +89,16 @@ def _ordinary(model: "FirstOrderModel") -> None:
         return best
 
     def trial(hidden: int) -> tuple[Score, dict[str, Tensor]]:
+        """From the sparse polynomial, and from the full linear one, which is harder to mislead."""
         adopt(hidden, degree)
-        field = _stand_in(model)
-        return after_shooting(*shooting.WINDOWS[:2], select=True), field.state_dict()
+        field, lengths = _stand_in(model), shooting.window_lengths(model)
+        model.note_best(model.score())
+        results = [(after_shooting(*lengths[:2], select=True), deepcopy(field.state_dict()))]
+        if results[0][0].error > POOR:
+            grams, _ = model.flow.regression(model.targets(), model.samples())
+            field.set_polynomial(linear_candidate(field, grams))
+            results.append((after_shooting(*lengths[:3]), field.state_dict()))
+        return min(results, key=lambda result: result[0].error)
 
     hidden, degree = options["hidden"] or 0, INTERPOLATIONS.get(options["interpolation"], 3)
     adopt(hidden, degree)
@@ -116,9 +123,12 @@ def _ordinary(model: "FirstOrderModel") -> None:
             score, weights, hidden = other, other_weights, more
     if may_hold and score.error > 100 * model.threshold:
         adopt(hidden, degree)
-        _stand_in(model).load_state_dict(weights)
-        degree = _best_degree(model, score, lambda: after_shooting(shooting.WINDOWS[0]))
+        _stand_in(model, choosing=False).load_state_dict(weights)
+        model.note_best(score)
+        degree = _best_degree(model, score, lambda: after_shooting(shooting.window_lengths(model)[0]))
     adopt(hidden, degree)
+    if hidden and model.field.terms:  # matching alone would not find this polynomial again
+        model.field.set_polynomial(weights["coefficients"])
 
 
 def _best_degree(model: "FirstOrderModel", score: Score, refit: Callable[[], Score]) -> int:

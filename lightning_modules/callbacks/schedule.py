@@ -1,6 +1,5 @@
 """The one owner of a fit's stage, patience, best weights, rollback and stopping."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from datamodules.errors import require
 from lightning_modules.metrics import NOISE, Score
-from lightning_modules.stages.base import ALWAYS, Stage
+from lightning_modules.stages.base import Stage
 
 if TYPE_CHECKING:
     from lightning_modules.base import FieldModel
@@ -104,10 +103,10 @@ class Schedule(Callback):
 
     def _judge(self) -> None:
         stage, score = self.stage, self.stage_best
-        bar = math.inf if not self.best_weights else max(stage.demand * self.best.error, stage.goal)
-        kept = bool(self.stage_weights) and (score.error < bar or stage.demand == ALWAYS)
+        kept = bool(self.stage_weights) and score.error < stage.bar(self.best)
         if kept:
             self.best, self.best_weights, self.best_epoch = score, self.stage_weights, self.stage_epoch
+            self.model.note_best(score)
         self.record.append((stage.name + self.suffix, score.error, kept))
         if weights := self.stage_weights or self.best_weights:
             self.model.load_state_dict(weights)

@@ -27,6 +27,7 @@ class Field(nn.Module):
     rate_scale: Tensor
     network_scale: Tensor  # zero while the network is off
     mask: Tensor  # (terms, outputs)
+    adjustable: Tensor  # (terms, outputs): those that a second-order fit may move, add or drop
     factors: Tensor
     _active: Tensor
     _active_factors: Tensor
@@ -50,6 +51,7 @@ class Field(nn.Module):
         degree = max([1, *map(len, terms)])
         padded = [[*term, *[inputs] * (degree - len(term))] for term in terms]  # with the constant 1
         self.register_buffer("factors", torch.tensor(padded).long().view(-1, degree), persistent=False)
+        self.register_buffer("adjustable", torch.ones_like(self.mask), persistent=False)
         self.double()
         self.register_load_state_dict_post_hook(Field._refresh)
         self._refresh()

@@ -15,7 +15,7 @@ class Tunables:
 
     def __init__(self, field: Field, terms: Tensor | None = None, network: bool = False) -> None:
         self.field = field
-        self.terms = (field.mask if terms is None else terms).clone()
+        self.terms = (field.mask if terms is None else terms) & field.adjustable
         self._term, self._output = torch.nonzero(self.terms).T
         self.coefficient_count = len(self._term)
         self._weights: dict[str, Tensor] = {}

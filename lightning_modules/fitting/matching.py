@@ -79,11 +79,17 @@ def regression(field: Field, samples: Samples) -> Tensor:
     return torch.stack(grams)
 
 
-def candidates(field: Field, grams: Tensor, rows: int, dense: bool, prices: tuple[float, ...] = PRICES) -> list[Tensor]:
-    """Distinct tables of coefficients, the sparsest first. With `dense`, every term is kept."""
-    if dense:
-        inverse = torch.linalg.pinv(grams[:, :-1, :-1], rtol=1e-12, hermitian=True)
-        return [(inverse @ grams[:, :-1, -1:])[..., 0].T]
+def linear_candidate(field: Field, grams: Tensor) -> Tensor:
+    """The table of coefficients with every term up to the first degree."""
+    low = [k for k, term in enumerate(field.terms) if len(term) <= 1]
+    inverse = torch.linalg.pinv(grams[:, low][:, :, low], rtol=1e-12, hermitian=True)
+    table = torch.zeros_like(field.coefficients.detach())
+    table[low] = (inverse @ grams[:, low, -1:])[..., 0].T
+    return table * (table.abs() > ROUNDING**0.5)
+
+
+def candidates(field: Field, grams: Tensor, rows: int, prices: tuple[float, ...] = PRICES) -> list[Tensor]:
+    """Distinct tables of coefficients, the sparsest first."""
     most = max(2, rows // 4)
     found = [subsets(g[:-1, :-1], g[:-1, -1], float(g[-1, -1]), field.terms, most) for g in grams]
     linear = [[s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found]

@@ -177,6 +177,7 @@ def _take_proposal(problem: Problem, price: float, floor: float) -> bool:
     low = torch.tensor([len(term) <= USUAL_DEGREE for term in field.terms], device=field.mask.device)
     offered = field.mask | low[:, None]
     offered = offered if int(offered.sum()) <= MOST_CANDIDATES else field.mask
+    offered = offered & field.adjustable
     problem.tunables = wide = Tunables(field, offered)
     normal, vector, count = problem.normal(), problem.vector(), wide.count
     lowest, highest = problem.bounds()
@@ -199,7 +200,7 @@ def _take_proposal(problem: Problem, price: float, floor: float) -> bool:
         return False
     step = torch.cat([values - now, torch.zeros_like(vector[count:]), now.new_ones(1)])
     step[extra] = -follow @ step
-    coefficients = torch.zeros_like(field.coefficients)
+    coefficients = field.coefficients * field.mask
     coefficients[offered] = values
     field.set_polynomial(coefficients)
     problem.tunables = Tunables(field)

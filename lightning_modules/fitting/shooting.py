@@ -12,8 +12,7 @@ from solvers.ode import local_errors, march, pieces_for, refine, stage_controls
 
 # Sensitivities that are held at once.
 BLOCK = 2**22
-# The solver's error in a step, as a share of the states' spread, and the most steps a sample.
-TOLERANCE = 2e-7
+# The most steps between two samples.
 MOST_PIECES = 16
 # Noise that is below this share of the residuals, in the squares, leaves them mostly misfit.
 MOSTLY_MISFIT = 0.02
@@ -22,7 +21,7 @@ MOSTLY_MISFIT = 0.02
 class Shooting(Problem):
     """`guide` is a smooth estimate of the whole state at every sample of the windows."""
 
-    def __init__(self, field: Field, windows: Trajectories, guide: Tensor, weights: Tensor) -> None:
+    def __init__(self, field: Field, windows: Trajectories, guide: Tensor, weights: Tensor, tolerance: float) -> None:
         super().__init__(field)
         self._truth = windows.states.nan_to_num()
         self._weights = weights * windows.mask
@@ -31,17 +30,13 @@ class Shooting(Problem):
         self.local = guide[:, 0] / self._spread
         errors = local_errors(self._rate, guide, windows.times, windows.control, self._spread)
         typical = errors.nan_to_num(posinf=0).quantile(0.9, dim=0)
-        mesh, self._places = refine(windows.times, pieces_for(typical, TOLERANCE, MOST_PIECES))
+        mesh, self._places = refine(windows.times, pieces_for(typical, tolerance, MOST_PIECES))
         self._steps, self._controls = mesh.diff(), stage_controls(windows.control, mesh)
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
     def count(self) -> int:
         return int(self._weights.count_nonzero())
-
-    @property
-    def nodes(self) -> int:
-        return self._steps.numel()
 
     def _rate(self, y: Tensor, u: Tensor) -> Tensor:
         return self.field(torch.cat([y, u], -1))

@@ -16,6 +16,8 @@ class Flow(ABC):
 
     field: Field
     strict = True
+    # The model's own relative RMS error, as far as it is known. A solver need not be far better.
+    error = 0.0
 
     @abstractmethod
     def samples(self, targets: Targets) -> Samples:

@@ -20,14 +20,21 @@ from solvers.ode import rollout
 # The most history that a start is fitted to.
 HISTORY = 64
 REGRESSION_ROWS = 2**16
-# Local error, and the most steps between two samples, for a fit's own roll-outs.
-QUICK_TOLERANCE = 1e-7
+# The local error of a step: a share of the model's own error, within limits. A fit's own
+# roll-outs are looser, and take few steps between two samples.
+SOLVER_SHARE, LOOSEST = 2e-3, 1e-4
+TOLERANCE, QUICK_TOLERANCE = 1e-9, 1e-7
 QUICK_PIECES = 24
 
 
 class OrdinaryFlow(Flow):
     def __init__(self, field: Field, hidden: int) -> None:
         self.field, self.hidden = field, hidden
+        # A hidden state stays the derivative of the one before it, but for a control's direct push.
+        # A fit would otherwise drift to coordinates that the data's derivatives no longer guess.
+        states = len(field.rate_scale)
+        pushes = [len(term) == 1 and term[0] >= states for term in field.terms]
+        field.adjustable[:, : states - states // (1 + hidden)] = field.mask.new_tensor(pushes)[:, None]
 
     @property
     def spread(self) -> Tensor:
@@ -48,8 +55,11 @@ class OrdinaryFlow(Flow):
 
     def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
         if self.strict:
-            return rollout(self.rate, y0, times, control, self.spread)
-        return rollout(self.rate, y0, times, control, self.spread, tol=QUICK_TOLERANCE, most=QUICK_PIECES)
+            return rollout(self.rate, y0, times, control, self.spread, tol=self.tolerance(TOLERANCE))
+        return rollout(self.rate, y0, times, control, self.spread, tol=self.tolerance(), most=QUICK_PIECES)
+
+    def tolerance(self, least: float = QUICK_TOLERANCE) -> float:
+        return min(LOOSEST, max(least, SOLVER_SHARE * self.error * (least / QUICK_TOLERANCE) ** 0.5))
 
     def guide(self, data: Trajectories) -> Tensor:
         """A smooth, complete estimate of the whole state at every sample, from the data alone."""
@@ -93,4 +103,4 @@ class OrdinaryFlow(Flow):
             guess = self.guide(recent)[:, 0]
         else:
             guess = nearest_observed(recent.states, self.field.centre[: len(self.spread)])
-        return fit_start(simulate, guess, recent.states, self.spread)[1]
+        return fit_start(simulate, guess, recent.states, self.spread, 8 if self.strict else 4)[1]

@@ -103,7 +103,7 @@ class PartialFlow(Flow):
         across = grams[:, local]
         left = grams - across.mT @ torch.linalg.pinv(across[..., local], rtol=1e-11, hermitian=True) @ across
         left = (left * ~local * ~local[:, None])[:, REACTION_FEATURES:, REACTION_FEATURES:]
-        return candidates(field, left, count, dense=False, prices=(0.3,))[-1]
+        return candidates(field, left, count, prices=(0.3,))[-1]
 
     def _weak_form(self, targets: Targets, features: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
         """A weak form: both sides are compared in the lower modes alone.

@@ -12,10 +12,12 @@ from lightning_modules.metrics import Score
 
 # A stage's result is kept if its validation error is below this many times the best so far.
 MUST_IMPROVE = 1.0
-MUST_EARN_ITS_PLACE = 0.85  # for a stage that makes the model more complex
+MUST_EARN_ITS_PLACE = 0.6  # for a network, which extrapolates worse than the polynomial alone
 MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the comparison
 MUST_NOT_BREAK = 2.0  # for the refit, whose worth is in data that validation has already used
 ALWAYS = math.inf
+# Where the best model so far leaves this share of the variance, a modest gain is worth any risk.
+POOR, MODEST = 0.01, 0.9
 
 
 @dataclass(kw_only=True)
@@ -42,6 +44,11 @@ class Stage(ABC):
     leeway: float = 0.0
     goal: float = 0.0
     augmented: bool = False
+
+    def bar(self, best: Score) -> float:
+        """The error below which the stage's result replaces the best so far."""
+        demand = max(self.demand, MODEST) if best.error > POOR else self.demand
+        return math.inf if demand == ALWAYS else max(demand * best.error, self.goal)
 
     def learning_rate(self, epoch: int) -> float:
         return 0.0

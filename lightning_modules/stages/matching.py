@@ -8,7 +8,13 @@ from torch import Tensor
 
 from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise
-from lightning_modules.fitting.matching import Matching, Samples, candidates, choose
+from lightning_modules.fitting.matching import (
+    Matching,
+    Samples,
+    candidates,
+    choose,
+    linear_candidate,
+)
 
 if TYPE_CHECKING:
     from lightning_modules.first_order import FirstOrderModel
@@ -24,14 +30,14 @@ def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[flo
     """The sparsest polynomial that matches the derivatives and rolls out well."""
     field, samples = model.field, model.samples(whole)
     if not field.mask.any() or whole or model.schedule.record:  # else set-up has just done it
-        _choose_polynomial(model, samples, whole)
+        choose_polynomial(model, samples, whole)
     yield float(samples.take(slice(2**14)).errors(field).square().mean())
 
 
-def _choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool) -> None:
+def choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool = False) -> None:
     field = model.field
     grams, rows = model.flow.regression(model.targets(whole), samples)
-    tables = candidates(field, grams, rows, dense=model.hparams["field"] == "linear")
+    tables = [linear_candidate(field, grams)] if model.hparams["field"] == "linear" else candidates(field, grams, rows)
     choose(field, tables, model.score, model.threshold)
 
 
@@ -44,7 +50,8 @@ def switch_network_on(model: "FirstOrderModel") -> None:
         if poor and (base := model.flow.beside_network(model.targets())) is not None:
             field.set_polynomial(base)
         left = samples.errors(field).square().mean(0).sqrt()
-        field.switch_network_on(field.rate_scale * torch.where(left > 1e-6 * left.max(), left, 0))
+        needed = (left > 1e-6 * left.max()) & (field.adjustable[0] if field.terms else True)
+        field.switch_network_on(field.rate_scale * left * needed)
 
 
 def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Iterator[Tensor]:

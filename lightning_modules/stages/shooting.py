@@ -25,6 +25,13 @@ NETWORK_SAMPLES = 6000
 FLOOR = 1e-13
 
 
+def window_lengths(model: "FirstOrderModel") -> list[int]:
+    """Up to the first that holds a whole trajectory. Hidden starts can absorb all of a short one."""
+    lengths = WINDOWS[1:] if model.spec["hidden"] else WINDOWS
+    longest = int(model.data.observed().lengths.max())
+    return [*lengths[: 1 + sum(length < longest for length in lengths[:-1])]]
+
+
 def guided_windows(model: "FirstOrderModel", length: int, samples: int, whole: bool = False) -> tuple[Trajectories, torch.Tensor]:
     """Windows of the training data, and a smooth estimate of the whole state along them."""
     flow, data = model.flow, model.interpolated(model.data.observed(whole))
@@ -43,10 +50,11 @@ def shoot(
     model: "FirstOrderModel", length: int, iterations: int, *, whole: bool = False, samples: int | None = None, select: bool = True
 ) -> Iterator[float]:
     """Fit whatever the field has in use. A polynomial alone may also change its terms."""
-    field = model.field
+    field, flow = model.field, model.flow
+    assert isinstance(flow, OrdinaryFlow)
     samples = samples or (NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES)
     windows, guide = guided_windows(model, length, samples, whole)
-    problem = Shooting(field, windows, guide, model.weights_of(windows.states))
+    problem = Shooting(field, windows, guide, model.weights_of(windows.states), 2 * flow.tolerance())
     problem.drop_diverging()
     if not model.spec["hidden"]:
         problem.anchor()
