@@ -46,13 +46,19 @@ def config_path(name: str) -> str:
         return str(shipped()[name])
     close = difflib.get_close_matches(name, shipped(), 1)
     hint = f" Did you mean {close[0]}?" if close else ""
-    raise UsageError(f"--config {name} is neither a file nor a shipped config.{hint} See `fieldfit list`")
+    raise UsageError(
+        f"--config {name} is neither a file nor a shipped config.{hint} See `fieldfit list`"
+    )
 
 
 def lightning_args(args: Sequence[str]) -> list[str]:
-    """The checkpoint's settings first, then the configs, and last the options that overrule them."""
+    """The checkpoint's settings, then the configs, and last the options that overrule them."""
     command, configs, rest, given = args[0], [], [], {}
-    words = [part for word in args[1:] for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    words = [
+        part
+        for word in args[1:]
+        for part in (word.split("=", 1) if word.startswith("--") else [word])
+    ]
     while words:
         word = words.pop(0)
         if word in ("--config", "-c") and words:
@@ -66,7 +72,11 @@ def lightning_args(args: Sequence[str]) -> list[str]:
     if "ckpt_path" in given:
         from lightning_modules.commands import saved_config
 
-        configs = ["--config", json.dumps(saved_config(given["ckpt_path"], command, given)), *configs]
+        configs = [
+            "--config",
+            json.dumps(saved_config(given["ckpt_path"], command, given)),
+            *configs,
+        ]
     elif command != "fit" and not helping:
         raise UsageError(f"{command} needs --ckpt_path, the best.ckpt that fit has named")
     elif not (configs or helping or "model" in given):
@@ -81,7 +91,9 @@ def run(args: Sequence[str]) -> None:
         for name, path in shipped().items():
             print(f"{name:<20}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
     elif args[0] not in COMMANDS:
-        raise UsageError(f"{args[0]!r} is not one of {', '.join(COMMANDS)} or list. See `fieldfit --help`")
+        raise UsageError(
+            f"{args[0]!r} is not one of {', '.join(COMMANDS)} or list. See `fieldfit --help`"
+        )
     else:
         arguments = lightning_args(args)
         from lightning_modules.commands import Commands
@@ -95,10 +107,18 @@ def run(args: Sequence[str]) -> None:
 
 def expected(error: BaseException | None) -> BaseException | None:
     """The cause of `error` that is the user's to mend, if there is one."""
-    kinds = ("UsageError", "InputError", "SolverError", "ArgumentError", "MisconfigurationException")
+    kinds = (
+        "UsageError",
+        "InputError",
+        "SolverError",
+        "ArgumentError",
+        "MisconfigurationException",
+    )
     found = None
     while error is not None:
-        if type(error).__name__ in kinds or (found is None and isinstance(error, OSError | MemoryError)):
+        if type(error).__name__ in kinds or (
+            found is None and isinstance(error, OSError | MemoryError)
+        ):
             found = error
         error = error.__cause__
     return found

@@ -23,11 +23,13 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=
 
 
 def command(*args: object, fresh: bool = True) -> tuple[str, float, int]:
-    """The output, seconds and peak MB of `fieldfit args`. Only a `fresh` process pays for imports."""
+    """The output, seconds and peak MB of `fieldfit args`. A `fresh` process pays for imports."""
     words = [*map(str, args), *QUIET]
     begin = time.perf_counter()
     if fresh:
-        done = subprocess.run([sys.executable, "-c", MEASURED, *words], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", MEASURED, *words], capture_output=True, text=True
+        )
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout, time.perf_counter() - begin, int(done.stderr.split()[-1]) // 1024
@@ -59,12 +61,24 @@ class Fitted:
 
     def test(self, *args: object) -> dict[str, float]:
         output = WORK / "metrics.json"
-        command("test", "--ckpt_path", self.checkpoint, "--output", output, "--trainer.logger", "false", *args, fresh=False)
+        command(
+            "test",
+            "--ckpt_path",
+            self.checkpoint,
+            "--output",
+            output,
+            "--trainer.logger",
+            "false",
+            *args,
+            fresh=False,
+        )
         return json.loads(output.read_text())
 
 
 def fit(config: str, *args: object, fresh: bool = True) -> Fitted:
-    return Fitted(*command("fit", "--config", config, "--trainer.default_root_dir", WORK, *args, fresh=fresh))
+    return Fitted(
+        *command("fit", "--config", config, "--trainer.default_root_dir", WORK, *args, fresh=fresh)
+    )
 
 
 def header(*names: str) -> None:
@@ -72,4 +86,7 @@ def header(*names: str) -> None:
 
 
 def row(*cells: object) -> None:
-    print(f"| {' | '.join(f'{c:.3g}' if isinstance(c, float) else str(c) for c in cells)} |", flush=True)
+    print(
+        f"| {' | '.join(f'{c:.3g}' if isinstance(c, float) else str(c) for c in cells)} |",
+        flush=True,
+    )

@@ -1,7 +1,7 @@
 """FNODE on ODEs, generated and measured.
 
-    python benchmarks/ode.py [paper] [forced] [imperfect] [bands] [lynx] [silverbox] [tanks]
-        [stretches] [--data FOLDER]
+python benchmarks/ode.py [paper] [forced] [imperfect] [bands] [lynx] [silverbox] [tanks]
+    [stretches] [--data FOLDER]
 """
 
 import argparse
@@ -19,7 +19,16 @@ from torchdiffeq import odeint
 from datamodules import FileData, OrdinaryData
 from lightning_modules import load
 
-COLUMNS = ("--data.time", "t", "--data.states", "[x,y]", "--data.controls", "[u]", "--data.trajectory", "run")
+COLUMNS = (
+    "--data.time",
+    "t",
+    "--data.states",
+    "[x,y]",
+    "--data.controls",
+    "[u]",
+    "--data.trajectory",
+    "run",
+)
 
 
 def cubic(title: str, cases: dict[str, tuple]) -> None:
@@ -31,7 +40,15 @@ def cubic(title: str, cases: dict[str, tuple]) -> None:
 
 def paper() -> None:
     sparse = ("--data.samples", 51)
-    cubic("2-D cubic", {"default": (), "MLP": ("--model.field", "mlp"), "51 samples": sparse, "paper/fnode": ("--config", "paper/fnode")})
+    cubic(
+        "2-D cubic",
+        {
+            "default": (),
+            "MLP": ("--model.field", "mlp"),
+            "51 samples": sparse,
+            "paper/fnode": ("--config", "paper/fnode"),
+        },
+    )
     header("Lorenz", "Median valid time, Lyapunov times", "Seconds")
     OrdinaryData("lorenz").test_sets()
     for field in ("default", "mlp"):
@@ -41,10 +58,19 @@ def paper() -> None:
 
 def imperfect() -> None:
     sparse = ("--data.samples", 51, "--model.finish", "false")
-    cases = {f"{100 * noise:g} % noise": ("--data.noise", noise) for noise in (0.001, 0.01, 0.05, 0.1)}
+    cases = {
+        f"{100 * noise:g} % noise": ("--data.noise", noise) for noise in (0.001, 0.01, 0.05, 0.1)
+    }
     cases |= {
         "10 trajectories": ("--data.trajectories", 10),
-        "200 random times, 10 % empty": ("--data.samples", 200, "--data.random_times", "true", "--data.missing", 0.1),
+        "200 random times, 10 % empty": (
+            "--data.samples",
+            200,
+            "--data.random_times",
+            "true",
+            "--data.missing",
+            0.1,
+        ),
         "51 samples, no finish": sparse,
         "the same, no augmentation": (*sparse, "--model.augmentations", 0, "--model.epochs", 4),
     }
@@ -66,17 +92,43 @@ def bands() -> None:
     for name in ("pendulum", "tanks"):
         FORCED[name].save(WORK / "train.csv", 20, seed=0, noise=0.05)
         FORCED[name].save(WORK / "new.csv", 20, seed=1, noise=0.05)
-        fitted, new, shares = fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS), pd.read_csv(WORK / "new.csv"), []
+        fitted, new, shares = (
+            fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS),
+            pd.read_csv(WORK / "new.csv"),
+            [],
+        )
         for context in (1, 50):
-            options = ("--data.path", WORK / "new.csv", "--data.context", context, "--interval", 0.9, "--output", WORK / "band.csv")
+            options = (
+                "--data.path",
+                WORK / "new.csv",
+                "--data.context",
+                context,
+                "--interval",
+                0.9,
+                "--output",
+                WORK / "band.csv",
+            )
             command("predict", "--ckpt_path", fitted.checkpoint, *options, fresh=False)
             band = pd.read_csv(WORK / "band.csv").dropna()
-            shares.append(statistics.mean(new[s][band.index].between(band[f"{s}_low"], band[f"{s}_high"]).mean() for s in "xy"))
+            shares.append(
+                statistics.mean(
+                    new[s][band.index].between(band[f"{s}_low"], band[f"{s}_high"]).mean()
+                    for s in "xy"
+                )
+            )
         row(name, *shares)
 
 
 def lynx(folder: Path) -> None:
-    fitted = fit("fnode/file", "--data.path", folder / "lynx-hare.csv", "--data.time", "Year", "--data.states", "[Lynx,Hare]")
+    fitted = fit(
+        "fnode/file",
+        "--data.path",
+        folder / "lynx-hare.csv",
+        "--data.time",
+        "Year",
+        "--data.states",
+        "[Lynx,Hare]",
+    )
     variance = pd.read_csv(folder / "lynx-hare.csv", comment="#").iloc[:, 1:].var(ddof=0).mean()
     header("Lynx and hare", "Variance explained", "Seconds")
     row(fitted.equation, 1 - fitted.test()["test/mse"] / variance, fitted.seconds)
@@ -84,12 +136,27 @@ def lynx(folder: Path) -> None:
 
 def silverbox(folder: Path) -> None:
     path = folder / "silverbox.csv"
-    options = ("--data.path", path, "--data.dt", 1 / 610.35, "--data.states", "V2", "--data.controls", "V1")
+    options = (
+        "--data.path",
+        path,
+        "--data.dt",
+        1 / 610.35,
+        "--data.states",
+        "V2",
+        "--data.controls",
+        "V1",
+    )
     fitted = fit("fnode/file", *options, "--data.rows", "40650:105712")
-    errors = [fitted.test("--data.path", path, "--data.rows", rows, "--data.context", 50)["test/rmse"] for rows in ("105712:127400", "100:40575")]
+    errors = [
+        fitted.test("--data.path", path, "--data.rows", rows, "--data.context", 50)["test/rmse"]
+        for rows in ("105712:127400", "100:40575")
+    ]
     header("Silverbox", "Multisine, mV", "Arrow, mV", "Seconds")
     row(fitted.equation, *(1000 * error for error in errors), fitted.seconds)
-    long_rollout(fitted.checkpoint, FileData(str(path), dt=1 / 610.35, states="V2", controls="V1", rows="100:40575"))
+    long_rollout(
+        fitted.checkpoint,
+        FileData(str(path), dt=1 / 610.35, states="V2", controls="V1", rows="100:40575"),
+    )
 
 
 @torch.no_grad()
@@ -99,15 +166,29 @@ def long_rollout(checkpoint: str, source: FileData) -> None:
     data, y0 = model.interpolated(source.test_sets()[0]), torch.zeros(1, 2, dtype=torch.float64)
 
     def plain(samples: int, pieces: int) -> torch.Tensor:
-        t = torch.linspace(0, float(data.times[0, samples - 1]), 3 * pieces * (samples - 1) + 1, dtype=torch.float64)
+        t = torch.linspace(
+            0,
+            float(data.times[0, samples - 1]),
+            3 * pieces * (samples - 1) + 1,
+            dtype=torch.float64,
+        )
         u, step = data.control(t[None])[0], float(t[1])
-        return odeint(lambda t, y: model.flow.rate(y, u[round(float(t) / step), None]), y0, t[::3], method="rk4")[::pieces, 0, 0]
+        return odeint(
+            lambda t, y: model.flow.rate(y, u[round(float(t) / step), None]),
+            y0,
+            t[::3],
+            method="rk4",
+        )[::pieces, 0, 0]
 
     begin = time.perf_counter()
     ours = model.flow.rollout(y0, data.times, data.control)[0, :, 0]
     seconds = time.perf_counter() - begin
     exact = plain(1000, 32)
-    pieces = next(p for p in range(1, 32) if (plain(1000, p) - exact).norm() <= 1.5 * (ours[:1000] - exact).norm())
+    pieces = next(
+        p
+        for p in range(1, 32)
+        if (plain(1000, p) - exact).norm() <= 1.5 * (ours[:1000] - exact).norm()
+    )
     begin = time.perf_counter()
     plain(len(ours), pieces)
     header("40,475 samples", "Seconds", "Plain rk4, seconds", "×")
@@ -118,8 +199,21 @@ def tanks(folder: Path) -> None:
     header("Cascaded Tanks, seed", "RMSE, V", "Seconds", "Stages kept")
     path = ("--data.path", folder / "cascaded-tanks.csv")
     for seed in range(3):
-        fitted = fit("fnode/file", *path, "--data.dt", 4, "--data.states", "yEst", "--data.controls", "uEst", "--seed_everything", seed)
-        found = fitted.test(*path, "--data.states", "yVal", "--data.controls", "uVal", "--data.context", 50)
+        fitted = fit(
+            "fnode/file",
+            *path,
+            "--data.dt",
+            4,
+            "--data.states",
+            "yEst",
+            "--data.controls",
+            "uEst",
+            "--seed_everything",
+            seed,
+        )
+        found = fitted.test(
+            *path, "--data.states", "yVal", "--data.controls", "uVal", "--data.context", 50
+        )
         row(seed, found["test/rmse"], fitted.seconds, fitted.stages)
 
 
@@ -133,15 +227,30 @@ def stretches(folder: Path) -> None:
     for name, (span, columns) in files.items():
         options = {"path": str(folder / name), "split": [0.64, 0.16, 0.2], **columns}
         (test,) = FileData(**options).test_sets()
-        pairs = [(k, start) for k in range(len(test)) for start in range(int(test.context[k]), int(test.lengths[k]) - 10, 10)]
+        pairs = [
+            (k, start)
+            for k in range(len(test))
+            for start in range(int(test.context[k]), int(test.lengths[k]) - 10, 10)
+        ]
         rows, starts = torch.tensor(pairs).T
-        ends = torch.searchsorted(test.times[rows], test.times[rows, starts - 1, None] + span * 1.001)[:, 0].minimum(test.lengths[rows])
+        ends = torch.searchsorted(
+            test.times[rows], test.times[rows, starts - 1, None] + span * 1.001
+        )[:, 0].minimum(test.lengths[rows])
         windows, results = test.cut(rows, starts - 50, ends, 50), []
         for field in ("default", "linear"):
-            fitted = fit("fnode/file", *(w for key, value in options.items() for w in (f"--data.{key}", value)), "--model.field", field)
+            fitted = fit(
+                "fnode/file",
+                *(w for key, value in options.items() for w in (f"--data.{key}", value)),
+                "--model.field",
+                field,
+            )
             model = load(fitted.checkpoint)
-            errors = ((model.forecast(windows) - windows.states) / model.spread)[:, 50:][windows.mask[:, 50:]]
-            results.append((float(errors.nan_to_num(np.inf).square().mean().sqrt()), fitted.seconds))
+            errors = ((model.forecast(windows) - windows.states) / model.spread)[:, 50:][
+                windows.mask[:, 50:]
+            ]
+            results.append(
+                (float(errors.nan_to_num(np.inf).square().mean().sqrt()), fitted.seconds)
+            )
         row(name, results[0][0], results[1][0], results[0][0] / results[1][0], results[0][1])
 
 

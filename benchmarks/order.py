@@ -1,7 +1,7 @@
 """How well NeuralFDE finds the order, and the Neural FDE paper's tables.
 
-    python benchmarks/order.py [clean] [mlp] [single] [noisy] [coverage] [forced] [measured] [paper]
-        [--data FOLDER] [--seeds 3]
+python benchmarks/order.py [clean] [mlp] [single] [noisy] [coverage] [forced] [measured] [paper]
+    [--data FOLDER] [--seeds 3]
 """
 
 import argparse
@@ -46,7 +46,16 @@ CASES = list(itertools.product(("ro", "pg", "rc", "sd"), (0.3, 0.4, 0.5, 0.8, 0.
 def run(system: str, alpha: float, *args: object, trajectories: int = 4, seed: int = 0) -> dict:
     """The metrics, with the three tests on the paper's scale: each test set's own maximum."""
     data = ("--data.alpha", alpha, "--data.trajectories", trajectories, "--data.seed", seed)
-    fitted = fit(f"fde/{system}", *args, *data, "--seed_everything", seed, "--trainer.logger", "false", fresh=False)
+    fitted = fit(
+        f"fde/{system}",
+        *args,
+        *data,
+        "--seed_everything",
+        seed,
+        "--trainer.logger",
+        "false",
+        fresh=False,
+    )
     metrics = fitted.test() | {"seconds": fitted.seconds}
     source = FractionalData(system, alpha, trajectories, seed=seed)
     for test in source.test_sets()[1:]:
@@ -56,7 +65,14 @@ def run(system: str, alpha: float, *args: object, trajectories: int = 4, seed: i
 
 
 def sweep(title: str, *args: object, trajectories: int = 4) -> None:
-    header(title, "α", "Error in α", "Interval", "Smallest gain on the paper", "Seconds, without imports")
+    header(
+        title,
+        "α",
+        "Error in α",
+        "Interval",
+        "Smallest gain on the paper",
+        "Seconds, without imports",
+    )
     widths = []
     for system, alpha in CASES:
         found = run(system, alpha, *args, trajectories=trajectories)
@@ -72,16 +88,35 @@ def coverage() -> None:
     """Forty noisy cases, each with its own seed. Every third has a single trajectory."""
     held = []
     for seed, (system, alpha) in enumerate(itertools.islice(itertools.cycle(CASES), 40), 1):
-        found = run(system, alpha, "--data.noise", 0.01, trajectories=1 if seed % 3 == seed // 24 else 4, seed=seed)
+        found = run(
+            system,
+            alpha,
+            "--data.noise",
+            0.01,
+            trajectories=1 if seed % 3 == seed // 24 else 4,
+            seed=seed,
+        )
         held.append(found["alpha_low"] <= alpha <= found["alpha_high"])
         if not held[-1]:
-            print(f"missed: {system}, α = {alpha}, seed {seed}: {found['alpha_low']:.4f} to {found['alpha_high']:.4f}")
+            print(
+                f"missed: {system}, α = {alpha}, seed {seed}: "
+                f"{found['alpha_low']:.4f} to {found['alpha_high']:.4f}"
+            )
     print(f"The interval holds the true order in {sum(held)} of {len(held)} cases.")
 
 
 def forced() -> None:
     header("System", "α", "Learnt", "MSE / variance, new starts", "Seconds")
-    columns = ("--data.time", "t", "--data.states", "[x,y]", "--data.controls", "[u]", "--data.trajectory", "run")
+    columns = (
+        "--data.time",
+        "t",
+        "--data.states",
+        "[x,y]",
+        "--data.controls",
+        "[u]",
+        "--data.trajectory",
+        "run",
+    )
     for (name, system), alpha in zip(FORCED.items(), (0.85, 0.6, 0.4, 1.0), strict=True):
         system.save(WORK / "train.csv", 8, seed=0, alpha=alpha)
         system.save(WORK / "new.csv", 6, seed=1, alpha=alpha)
@@ -92,22 +127,53 @@ def forced() -> None:
 
 def measured(folder: Path) -> None:
     def hdpe(path: Path, *args: object) -> Fitted:
-        return fit("fde/file", "--data.path", path, "--data.time", "Time", "--data.states", "[1]", *args)
+        return fit(
+            "fde/file", "--data.path", path, "--data.time", "Time", "--data.states", "[1]", *args
+        )
 
     header("Case", "Result", "Seconds")
     path = folder / "hdpe-relaxation.csv"
     fitted = hdpe(path)
-    row("HDPE: mean relative error, %", 100 * fitted.test()["test/mean_relative_error"], fitted.seconds)
+    row(
+        "HDPE: mean relative error, %",
+        100 * fitted.test()["test/mean_relative_error"],
+        fitted.seconds,
+    )
     fitted = hdpe(path, "--data.origin", 0, "--model.field", "linear", "--model.loss", "relative")
     row("HDPE, linear: α", f"{fitted.test()['alpha']:.4f}", fitted.seconds)
     table = pd.read_csv(path, sep="\t")
     table[::2].to_csv(WORK / "half.csv", index=False)
     fitted = hdpe(WORK / "half.csv", "--data.origin", 0)
-    command("predict", "--ckpt_path", fitted.checkpoint, "--data.path", path, "--data.context", 1, "--output", WORK / "all.csv", fresh=False)
+    command(
+        "predict",
+        "--ckpt_path",
+        fitted.checkpoint,
+        "--data.path",
+        path,
+        "--data.context",
+        1,
+        "--output",
+        WORK / "all.csv",
+        fresh=False,
+    )
     errors = pd.read_csv(WORK / "all.csv").iloc[1::2, 1] / table.iloc[1::2, 1] - 1
-    row("HDPE, every other row: mean relative error on the rest, %", 100 * errors.abs().mean(), fitted.seconds)
+    row(
+        "HDPE, every other row: mean relative error on the rest, %",
+        100 * errors.abs().mean(),
+        fitted.seconds,
+    )
     path = folder / "epithelium-relaxation.csv"
-    fitted = fit("fde/file", "--data.path", path, "--data.time", 0, "--data.states", "[1]", "--data.controls", "[2]")
+    fitted = fit(
+        "fde/file",
+        "--data.path",
+        path,
+        "--data.time",
+        0,
+        "--data.states",
+        "[1]",
+        "--data.controls",
+        "[2]",
+    )
     row("Epithelium: R²", f"{1 - fitted.test()['test/relative_mse']:.4f}", fitted.seconds)
 
 
@@ -120,15 +186,28 @@ def paper(seeds: int) -> None:
     }
     header("System", "α", "The paper", *methods, "α of paper/fde", "α of the default")
     for (system, alpha), published in PAPER.items():
-        runs = [[run(system, alpha, *args, trajectories=1, seed=s) for s in range(seeds)] for args in methods.values()]
-        means = [published, *([statistics.mean(r[test] for r in each) for test in TESTS] for each in runs)]
+        runs = [
+            [run(system, alpha, *args, trajectories=1, seed=s) for s in range(seeds)]
+            for args in methods.values()
+        ]
+        means = [
+            published,
+            *([statistics.mean(r[test] for r in each) for test in TESTS] for each in runs),
+        ]
         orders = [f"{statistics.mean(r['alpha'] for r in each):.3f}" for each in runs[1:]]
-        row(system, alpha, *(" / ".join(f"{value:.0e}" for value in mean) for mean in means), *orders)
+        row(
+            system,
+            alpha,
+            *(" / ".join(f"{value:.0e}" for value in mean) for mean in means),
+            *orders,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["clean", "mlp", "single", "noisy", "coverage", "forced"])
+    parser.add_argument(
+        "tables", nargs="*", default=["clean", "mlp", "single", "noisy", "coverage", "forced"]
+    )
     parser.add_argument("--data", type=Path, help="the folder of the measured files")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 """FNODE on PDEs.
 
-    python benchmarks/pde.py [kdv] [dr] [ks] [ns] [resolution] [own] [files] [--data FOLDER]
+python benchmarks/pde.py [kdv] [dr] [ks] [ns] [resolution] [own] [files] [--data FOLDER]
 """
 
 import argparse
@@ -29,7 +29,9 @@ def true_equation(name: str) -> float:
     source = PartialData(name)
     (test,) = source.test_sets()
     grid = Grid(source.shape, source.system.periods)
-    states = solve(source.system, grid, *source.setting(2, grid), test.times, source.system.step, source.shape)
+    states = solve(
+        source.system, grid, *source.setting(2, grid), test.times, source.system.step, source.shape
+    )
     return float((states - test.states).square().mean())
 
 
@@ -39,7 +41,14 @@ def system(name: str) -> None:
         PartialData(name, 10 if "--data.trajectories" in args else 100).splits  # noqa: B018
         fitted = fit(f"fnode/{name}", *args)
         found = fitted.test()
-        row(case, found["test/mse"], found["test/diverged"], fitted.seconds, fitted.megabytes, fitted.equation)
+        row(
+            case,
+            found["test/mse"],
+            found["test/diverged"],
+            fitted.seconds,
+            fitted.megabytes,
+            fitted.equation,
+        )
     row("the true equation on this grid", true_equation(name), 0, "", "", "")
 
 
@@ -59,7 +68,10 @@ def own() -> None:
 
     equations = {
         "s_t = 0.1 s_xx + sin 2s": (["s"], lambda s: [0.1 * d(s, 2) + np.sin(2 * s)]),
-        "FitzHugh-Nagumo": (["v", "w"], lambda v, w: [0.05 * d(v, 2) + v - v**3 - w, 0.2 * d(w, 2) + 0.7 * (v - w)]),
+        "FitzHugh-Nagumo": (
+            ["v", "w"],
+            lambda v, w: [0.05 * d(v, 2) + v - v**3 - w, 0.2 * d(w, 2) + 0.7 * (v - w)],
+        ),
     }
     header("PDE", "MSE / variance, new starts", "Seconds", "Equation")
     for name, (states, rate) in equations.items():
@@ -71,20 +83,60 @@ def own() -> None:
             def func(_: float, y: np.ndarray, rate=rate) -> np.ndarray:
                 return np.concatenate(rate(*y.reshape(-1, 96)))
 
-            runs = np.stack([solve_ivp(func, (0, 3), y0.ravel(), t_eval=t, rtol=1e-9, atol=1e-10).y for y0 in starts])
+            runs = np.stack(
+                [
+                    solve_ivp(func, (0, 3), y0.ravel(), t_eval=t, rtol=1e-9, atol=1e-10).y
+                    for y0 in starts
+                ]
+            )
             fields = runs.reshape(count, len(states), 96, -1)[:, :, ::2]
-            np.savez(WORK / f"{part}.npz", t=t, x=x[::2], **dict(zip(states, fields.swapaxes(0, 1), strict=True)))
-        fitted = fit("fnode/file", "--data.path", WORK / "train.npz", "--data.time", "t", "--data.space", "[x]", "--data.states", f"[{','.join(states)}]")
-        row(name, fitted.test("--data.path", WORK / "new.npz")["test/relative_mse"], fitted.seconds, fitted.equation)
+            np.savez(
+                WORK / f"{part}.npz",
+                t=t,
+                x=x[::2],
+                **dict(zip(states, fields.swapaxes(0, 1), strict=True)),
+            )
+        fitted = fit(
+            "fnode/file",
+            "--data.path",
+            WORK / "train.npz",
+            "--data.time",
+            "t",
+            "--data.space",
+            "[x]",
+            "--data.states",
+            f"[{','.join(states)}]",
+        )
+        row(
+            name,
+            fitted.test("--data.path", WORK / "new.npz")["test/relative_mse"],
+            fitted.seconds,
+            fitted.equation,
+        )
 
 
 def files(folder: Path) -> None:
-    header("File", "Relative L2 on the last 20 %", "Worst coefficient, % off", "Seconds", "Equation")
+    header(
+        "File", "Relative L2 on the last 20 %", "Worst coefficient, % off", "Seconds", "Equation"
+    )
     for name, truth in (("burgers.mat", (0.1, 1)), ("kdv.mat", (1, 6))):
-        options = ("--data.time", "t", "--data.space", "[x]", "--data.states", "[usol]", "--data.split", "[0.64,0.16,0.2]")
+        options = (
+            "--data.time",
+            "t",
+            "--data.space",
+            "[x]",
+            "--data.states",
+            "[usol]",
+            "--data.split",
+            "[0.64,0.16,0.2]",
+        )
         fitted = fit("fnode/file", "--data.path", folder / name, *options)
         printed = sorted(map(float, re.findall(r"([\d.e]+) usol", fitted.equation)))
-        off = 100 * float(np.abs(np.divide(printed, truth) - 1).max()) if len(printed) == 2 else "other terms"
+        off = (
+            100 * float(np.abs(np.divide(printed, truth) - 1).max())
+            if len(printed) == 2
+            else "other terms"
+        )
         row(name, fitted.test()["test/relative_l2"], off, fitted.seconds, fitted.equation)
 
 

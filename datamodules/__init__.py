@@ -5,6 +5,15 @@ from datamodules.file import FileData
 from datamodules.fractional import FractionalData
 from datamodules.ordinary import OrdinaryData
 from datamodules.partial import PartialData
+from datamodules.polar import PolarMotionData
 from datamodules.trajectories import Trajectories
 
-__all__ = ["FileData", "FractionalData", "InputError", "OrdinaryData", "PartialData", "Trajectories"]
+__all__ = [
+    "FileData",
+    "FractionalData",
+    "InputError",
+    "OrdinaryData",
+    "PartialData",
+    "PolarMotionData",
+    "Trajectories",
+]

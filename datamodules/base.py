@@ -30,6 +30,10 @@ class TrajectoryData(LightningDataModule):
     lyapunov_time: float | None = None
     # Of the test sets beside the main one.
     test_labels: tuple[str, ...] = ()
+    # The names of the columns of `extra_errors`.
+    extra_metrics: tuple[str, ...] = ()
+    # Whether the states are known to be exact, however rough, so that roll-outs start on them.
+    noiseless = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,6 +52,10 @@ class TrajectoryData(LightningDataModule):
         """What the states of the labelled test sets are divided by."""
         return 1.0
 
+    def extra_errors(self, predicted: Tensor, data: Trajectories) -> Tensor:
+        """(trajectories, `extra_metrics`): further errors, whose means the test reports."""
+        return predicted.new_zeros(len(data), 0)
+
     @property
     def splits(self) -> Splits:
         if self._splits is None:
@@ -60,8 +68,12 @@ class TrajectoryData(LightningDataModule):
     def targets(self, derivative: Derivative, whole: bool = False) -> Targets:
         """Smoothed states and their rates, from the observations and any samples filled in."""
         if (derivative, whole) not in self._targets:
-            self._targets = {key: kept for key, kept in self._targets.items() if key[0] == derivative}
-            self._targets[derivative, whole] = estimate(self.observed(whole), derivative, self._fill)
+            self._targets = {
+                key: kept for key, kept in self._targets.items() if key[0] == derivative
+            }
+            self._targets[derivative, whole] = estimate(
+                self.observed(whole), derivative, self._fill
+            )
         return self._targets[derivative, whole]
 
     def augment(self, fill: Callable[[Trajectories], Trajectories] | None) -> None:
@@ -73,7 +85,9 @@ class TrajectoryData(LightningDataModule):
 
         A process with no share gets one batch of None, since Lightning wants each to have a batch.
         """
-        rank, world = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        rank, world = (
+            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        )
         batches: list[tuple[Trajectories, Tensor]] = []
         for data in sets:
             share = torch.arange(len(data)).tensor_split(world)[rank]
@@ -96,5 +110,5 @@ class TrajectoryData(LightningDataModule):
         return self.loader(self.test_sets())
 
 
-def _take(item: tuple[Trajectories, Tensor] | None) -> Trajectories | None:
+def _take(item: Any) -> Trajectories | None:
     return item[0].take(item[1]) if item else None

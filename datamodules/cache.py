@@ -14,7 +14,11 @@ from datamodules.atomic import replacing
 
 
 def cached(
-    name: str, recipe: object, shape: tuple[int, ...], dtype: str, make: Callable[[], Iterable[Tensor]]
+    name: str,
+    recipe: object,
+    shape: tuple[int, ...],
+    dtype: str,
+    make: Callable[[], Iterable[Tensor]],
 ) -> Tensor:
     """The array that `make` yields in blocks of rows. `recipe` is all that determines it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fieldfit"

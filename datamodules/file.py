@@ -24,14 +24,22 @@ FEWEST_ROWS = 8
 MOST_CHANNELS = 64
 
 
+def _matching(pattern: str) -> list[Path]:
+    found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+    return sorted(map(Path, found))
+
+
 def find_files(paths: str | list[str]) -> list[Path]:
     """The files that names and globs stand for."""
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
         require("://" not in name, f"{name}: URLs are not opened; download the file first")
         path = Path(name).expanduser()
-        require(not path.is_dir(), f"{name} is a folder; name a file, or a glob such as '{path / '*.csv'}'")
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        require(
+            not path.is_dir(),
+            f"{name} is a folder; name a file, or a glob such as '{path / '*.csv'}'",
+        )
+        found = [path] if path.exists() else _matching(name)
         require(found, f"{name}: there is no such file")
         files += found
     return files
@@ -88,7 +96,9 @@ class FileData(TrajectoryData):
         """
         super().__init__()
         require(path, "name the file with --data.path")
-        require(states is not None and states != [], "name the states with --data.states, as in [x,y]")
+        require(
+            states is not None and states != [], "name the states with --data.states, as in [x,y]"
+        )
         require((time is None) != (dt is None), "give either --data.time or --data.dt")
         require(dt is None or 0 < dt < math.inf, f"--data.dt must be positive, not {dt}")
         require(context is None or context >= 1, f"--data.context must be 1 or more, not {context}")
@@ -112,12 +122,16 @@ class FileData(TrajectoryData):
 
     def inputs(self) -> list[Path]:
         """Every file that an output must not replace."""
-        names = [*_listed(self.path), *_listed(self.test_path)]  # type: ignore[arg-type]
-        return [Path(found) for name in map(str, names) for found in (name, *glob.glob(name))]  # noqa: PTH207
+        names = [self.path, self.test_path or []]
+        flat = [name for each in names for name in ([each] if isinstance(each, str) else each)]
+        return [path for name in flat for path in (Path(name).expanduser(), *_matching(name))]
 
     def read(self, paths: str | list[str], request: Request) -> list[Recording]:
         kinds = {False: TableRecording, True: ArrayRecording}
-        return [kinds[path.suffix.lower() in archive.SUFFIXES](path, request) for path in find_files(paths)]
+        return [
+            kinds[path.suffix.lower() in archive.SUFFIXES](path, request)
+            for path in find_files(paths)
+        ]
 
     def make_splits(self) -> Splits:
         if self.shares[1] == 1:
@@ -136,9 +150,16 @@ class FileData(TrajectoryData):
     def _split(self) -> tuple[Splits, Trajectories | None]:
         data = assemble(self.read(self.path, self.request))
         channels = len(data.names.states) + len(data.names.controls)
-        require(channels <= MOST_CHANNELS, f"{channels} states and controls: the limit is {MOST_CHANNELS}")
+        require(
+            channels <= MOST_CHANNELS,
+            f"{channels} states and controls: the limit is {MOST_CHANNELS}",
+        )
         lengths = data.lengths
-        seen = torch.stack([part.isfinite().flatten(1, -2).all(1) for part in data.states]) if data.grid else data.mask
+        seen = (
+            torch.stack([part.isfinite().flatten(1, -2).all(1) for part in data.states])
+            if data.grid
+            else data.mask
+        )
         count, state = map(int, seen[lengths >= 2].sum((0, 1)).min(0))
         require(
             not data.grid or int(seen.all(-1).sum()) == int(lengths.sum()),
@@ -166,7 +187,8 @@ class FileData(TrajectoryData):
         require(int(context.min()) >= 1, f"{self.path}: a trajectory has no state to start from")
         require(
             (context < data.lengths).any(),
-            f"{self.path}: every row has its states, so there is nothing to predict; empty the cells "
+            f"{self.path}: every row has its states, so there is nothing to predict; "
+            "empty the cells "
             "to fill, or give --data.context N or --horizon T",
         )
         return replace(data, context=context)

@@ -60,7 +60,7 @@ class FractionalData(GeneratedData):
         super().__init__((trajectories, NEW_STARTS), samples, noise, seed)
         self.check_size(1, MOST_VALUES)
         require(0.05 <= alpha <= 1, f"--data.alpha must be from 0.05 to 1, not {alpha}")
-        self.name, self.system, self.alpha = system, find_system(system, FRACTIONAL), alpha
+        self.system_name, self.system, self.alpha = system, find_system(system, FRACTIONAL), alpha
 
     def _starts(self, new: bool) -> Tensor:
         """One from each of equal slices of the system's range, so that a few still cover it."""
@@ -75,7 +75,7 @@ class FractionalData(GeneratedData):
         times = torch.linspace(0, longer * DURATION, denser * self.samples, dtype=torch.float64)
         recipe = self.recipe(self.system, self.counts, self.alpha, label)
         states = cached(
-            self.name,
+            self.system_name,
             recipe,
             (len(y0), len(times), 1),
             "float64",

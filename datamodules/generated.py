@@ -39,7 +39,9 @@ class GeneratedData(TrajectoryData):
         require(samples >= 5, f"--data.samples must be at least 5, not {samples}")
         require(0 <= noise < math.inf, f"--data.noise must be 0 or more, not {noise}")
         require(seed >= 0, f"--data.seed must be 0 or more, not {seed}")
-        require(sum(counts) <= MOST_TRAJECTORIES, f"the limit is {MOST_TRAJECTORIES:,} trajectories")
+        require(
+            sum(counts) <= MOST_TRAJECTORIES, f"the limit is {MOST_TRAJECTORIES:,} trajectories"
+        )
         self.counts, self.samples, self.noise, self.seed = counts, samples, noise, seed
 
     def check_size(self, values_per_sample: int, most: int = MOST_VALUES) -> None:

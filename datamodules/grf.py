@@ -28,7 +28,9 @@ def grf_control(
     power = np.exp(-((frequencies * length_scale) ** 2) / 2)
     power[0] /= 2
     amplitudes = np.tile(scale * np.sqrt(power / power.sum()), 2)[:, None]
-    weights = np.stack([amplitudes * r.standard_normal((len(amplitudes), channels)) for r in random])
+    weights = np.stack(
+        [amplitudes * r.standard_normal((len(amplitudes), channels)) for r in random]
+    )
     return FourierControl(torch.from_numpy(frequencies), torch.from_numpy(weights), mean, bound)
 
 
@@ -42,4 +44,6 @@ def grf_profile(
     power[top, top] = 0
     noise = np.stack([r.standard_normal((*power.shape, 2)) @ [1, 1j] for r in random])
     along_x, along_y = (np.exp(1j * axis.numpy()[:, None] * waves) for axis in (x, y))
-    return torch.from_numpy((along_x @ (noise * np.sqrt(power / power.sum())) @ along_y.T).real.copy())
+    return torch.from_numpy(
+        (along_x @ (noise * np.sqrt(power / power.sum())) @ along_y.T).real.copy()
+    )

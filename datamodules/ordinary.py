@@ -25,7 +25,9 @@ BLOCK = 2**22
 MOST_VALUES = 2**27
 
 
-def solve(system: ControlledSystem, y0: Tensor, times: Tensor, control: Control, step: float) -> Tensor:
+def solve(
+    system: ControlledSystem, y0: Tensor, times: Tensor, control: Control, step: float
+) -> Tensor:
     mesh, places = refine(times, (times.diff().amax(0) / step - 1e-9).ceil().long())
     return march(system.rate, y0, mesh.diff(), stage_controls(control, mesh))[:, places]
 
@@ -56,7 +58,7 @@ class OrdinaryData(GeneratedData):
             missing: The share of the state cells that are left empty.
             seed: Of the initial states, the controls and the noise.
         """
-        self.name, self.system = system, find_system(system, ORDINARY)
+        self.system_name, self.system = system, find_system(system, ORDINARY)
         counts = (trajectories, validation_trajectories, test_trajectories)
         super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
         self.check_size(len(self.system.names.states), MOST_VALUES)
@@ -67,7 +69,9 @@ class OrdinaryData(GeneratedData):
     @cached_property
     def _clean(self) -> Trajectories:
         system, total = self.system, sum(self.counts)
-        times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(total, 1)
+        times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(
+            total, 1
+        )
         if self.random_times:
             draws = [r.uniform(0, system.duration, self.samples - 2) for r in self.random(2)]
             times[: -self.counts[2], 1:-1] = torch.from_numpy(np.sort(draws)[: -self.counts[2]])
@@ -80,8 +84,16 @@ class OrdinaryData(GeneratedData):
                 yield solve(system, y0[rows], times[rows], control.take(rows), system.step)
 
         shape = (total, self.samples, len(system.names.states))
-        states = cached(self.name, self.recipe(system, self.counts, self.random_times), shape, "float64", make)
-        return Trajectories(times, states, control, system.names, torch.zeros(total, dtype=torch.long))
+        states = cached(
+            self.system_name,
+            self.recipe(system, self.counts, self.random_times),
+            shape,
+            "float64",
+            make,
+        )
+        return Trajectories(
+            times, states, control, system.names, torch.zeros(total, dtype=torch.long)
+        )
 
     def make_splits(self) -> Splits:
         parts = [self.with_noise(self.part(self._clean, part), part) for part in (0, 1)]

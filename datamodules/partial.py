@@ -22,7 +22,13 @@ MOST_POINTS = 2**16
 
 
 def solve(
-    system: PartialSystem, grid: Grid, y0: Tensor, control: Control, times: Tensor, step: float, shape: tuple[int, ...]
+    system: PartialSystem,
+    grid: Grid,
+    y0: Tensor,
+    control: Control,
+    times: Tensor,
+    step: float,
+    shape: tuple[int, ...],
 ) -> Tensor:
     """From y0 (trajectories, *grid), with 2/3 dealiasing, to (trajectories, samples, *shape, 1)."""
     integrator = Integrator(
@@ -60,36 +66,60 @@ class PartialData(GeneratedData):
             noise: Its standard deviation, as a share of the mean absolute value.
             seed: Of the initial states, the controls and the noise.
         """
-        self.name, self.system = system, find_system(system, PARTIAL)
+        self.system_name, self.system = system, find_system(system, PARTIAL)
         counts = (trajectories, validation_trajectories, test_trajectories)
         super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
         self.shape = (self.system.points if points is None else points,) * len(self.system.periods)
         size = torch.Size(self.shape).numel()
-        require(self.shape[0] >= 8 and size <= MOST_POINTS, f"--data.points must be 8 or more, and give at most {MOST_POINTS:,} in all")
+        require(
+            self.shape[0] >= 8 and size <= MOST_POINTS,
+            f"--data.points must be 8 or more, and give at most {MOST_POINTS:,} in all",
+        )
         self.check_size(size)
 
     def setting(self, part: int, grid: Grid) -> tuple[Tensor, Control]:
         """The initial states and the controls of one split, on a grid."""
         first, system, x = sum(self.counts[:part]), self.system, grid.coordinates()
-        starts, profiles, signals = (self.random(k)[first : first + self.counts[part]] for k in range(3))
+        starts, profiles, signals = (
+            self.random(k)[first : first + self.counts[part]] for k in range(3)
+        )
         shape = (self.counts[part], *grid.shape)
         profile = system.profile(profiles, *x).expand(shape)[..., None]
-        return system.initial_states(starts, *x).expand(shape), SeparableControl(profile, system.signal(signals))
+        return system.initial_states(starts, *x).expand(shape), SeparableControl(
+            profile, system.signal(signals)
+        )
 
     def _clean(self, part: int) -> Trajectories:
-        """One split. Each has a file of its own, so a test on a finer grid generates no more than it needs."""
+        """One split, in a file of its own: a test on a finer grid generates only what it needs."""
         system, count = self.system, self.counts[part]
-        times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(count, 1)
+        times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(
+            count, 1
+        )
 
         def make() -> Iterator[Tensor]:
             grid = Grid([system.resolution] * len(self.shape), system.periods)
             y0, control = self.setting(part, grid)
             for rows in torch.arange(count).split(max(1, BLOCK // y0[0].numel())):
-                yield solve(system, grid, y0[rows], control.take(rows), times[rows], system.step, self.shape)
+                yield solve(
+                    system, grid, y0[rows], control.take(rows), times[rows], system.step, self.shape
+                )
 
-        states = cached(self.name, self.recipe(system, part), (count, self.samples, *self.shape, 1), "float32", make)
+        states = cached(
+            self.system_name,
+            self.recipe(system, part),
+            (count, self.samples, *self.shape, 1),
+            "float32",
+            make,
+        )
         control = self.setting(part, Grid(self.shape, system.periods))[1]
-        return Trajectories(times, states, control, system.names, torch.zeros(count, dtype=torch.long), system.periods)
+        return Trajectories(
+            times,
+            states,
+            control,
+            system.names,
+            torch.zeros(count, dtype=torch.long),
+            system.periods,
+        )
 
     def make_splits(self) -> Splits:
         return Splits(*(self.with_noise(self._clean(part), part) for part in (0, 1)))

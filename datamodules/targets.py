@@ -49,7 +49,9 @@ def smoothed(data: Trajectories, derivative: Derivative) -> tuple[Tensor, Tensor
     shape = data.states.shape
     y = data.states.double().reshape(*shape[:2], -1, shape[-1])
     # With hidden derivatives, a jump in the control is too deep in the state to matter.
-    kinks = None if derivative.hidden else data.control.with_degree(derivative.degree).jumps(data.times)
+    kinks = (
+        None if derivative.hidden else data.control.with_degree(derivative.degree).jumps(data.times)
+    )
     first = smooth(y, data.times, kinks, cutoff=derivative.cutoff, scheme=derivative.scheme)
     chain, trust = [first.values, first.rates], first.trust
     for _ in range(derivative.hidden):
@@ -70,7 +72,10 @@ def _controls(data: Trajectories, derivative: Derivative, summary: Tensor) -> Te
     if not data.names.controls:
         return data.states[..., :0].double()
     values, (band, error) = control(data.times), summary
-    noisy = float(error.max()) > NOISY * float(data.states[0].nan_to_num().std()) and float(band.max()) < 0.5
+    noisy = (
+        float(error.max()) > NOISY * float(data.states[0].nan_to_num().std())
+        and float(band.max()) < 0.5
+    )
     if data.grid and noisy and not control.jumps(data.times).any():
         cutoff = round(float(band.max()) * data.times.shape[1] / 2)
         return smooth(values.flatten(2, -2), data.times, cutoff=cutoff).values.view(values.shape)

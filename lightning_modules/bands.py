@@ -27,26 +27,36 @@ def _lead(data: Trajectories) -> Tensor:
     return data.times - data.times.gather(1, data.context.clamp(min=1)[:, None] - 1)
 
 
-def calibrate(data: Trajectories, predicted: Tensor, spread: Tensor, optimism: float) -> dict[str, Any]:
+def calibrate(
+    data: Trajectories, predicted: Tensor, spread: Tensor, optimism: float
+) -> dict[str, Any]:
     """Plain lists: the errors' RMS by lead time, their noise, and their quantiles in those units.
 
     `optimism` is how much smaller the errors have become since the model has seen these data.
     """
-    errors = ((predicted - data.states) / spread).masked_fill(data.per_sample(_lead(data) <= 0), torch.nan)
+    errors = ((predicted - data.states) / spread).masked_fill(
+        data.per_sample(_lead(data) <= 0), torch.nan
+    )
     noise = (errors.diff(dim=1).square().flatten(0, -2).nanmean(0) / 2).sqrt().nan_to_num()
     lead = _lead(data)
     order = lead[lead > 0].argsort()
     errors = errors[lead > 0][order].reshape(len(order), -1, len(spread))
     groups = min(LEADS, max(1, len(order) // 30))
     parts = errors.tensor_split(groups)
-    sizes = torch.stack([part.square().nanmean((0, 1)).sqrt() for part in parts]).nan_to_num(1.0).clamp(min=1e-12)
-    scaled = torch.cat([(part / size).abs().flatten() for part, size in zip(parts, sizes, strict=True)])
-    scaled = scaled[scaled.isfinite()].cpu().numpy()
+    sizes = (
+        torch.stack([part.square().nanmean((0, 1)).sqrt() for part in parts])
+        .nan_to_num(1.0)
+        .clamp(min=1e-12)
+    )
+    scaled = torch.cat(
+        [(part / size).abs().flatten() for part, size in zip(parts, sizes, strict=True)]
+    )
+    finite = scaled[scaled.isfinite()].cpu().numpy()
     return {
         "leads": [float(part.mean()) for part in lead[lead > 0][order].tensor_split(groups)],
         "sizes": (sizes * optimism).tolist(),
         "noise": noise.minimum(sizes.amin(0)).tolist(),
-        "quantiles": np.quantile(scaled if len(scaled) else [0.0, 2.0], LEVELS).tolist(),
+        "quantiles": np.quantile(finite if len(finite) else [0.0, 2.0], LEVELS).tolist(),
     }
 
 
@@ -56,18 +66,33 @@ def half_width(model: "FieldModel", data: Trajectories, predicted: Tensor, level
 
     table, spread = model.facts["errors"], model.spread.cpu()
     lead, noise = _lead(data).numpy(), torch.tensor(table["noise"], dtype=torch.float64)
-    sizes = torch.from_numpy(np.stack([np.interp(lead, table["leads"], s) for s in np.transpose(table["sizes"])], -1))
-    # Past the longest lead that was validated, the model's own error is taken to grow in proportion.
+    sizes = torch.from_numpy(
+        np.stack([np.interp(lead, table["leads"], s) for s in np.transpose(table["sizes"])], -1)
+    )
+    # Past the longest lead that was validated, the model's own error is taken to grow in
+    # proportion.
     beyond = torch.from_numpy(lead / (1.2 * table["leads"][-1])).clamp(min=1)[..., None]
-    drift = ((sizes.square() - noise.square()).clamp(min=0) * beyond**2).minimum(sizes.square().clamp(min=2))
-    variance = (drift + noise.square()).view(*lead.shape, *[1] * len(data.grid), -1).expand_as(predicted)
+    drift = ((sizes.square() - noise.square()).clamp(min=0) * beyond**2).minimum(
+        sizes.square().clamp(min=2)
+    )
+    variance = (
+        (drift + noise.square()).view(*lead.shape, *[1] * len(data.grid), -1).expand_as(predicted)
+    )
     if noise.max() > 1e-6 and int(data.context.min()) < AMPLE_HISTORY:
         generator, moved = torch.Generator().manual_seed(0), torch.zeros_like(predicted)
         copies = max(1, min(RESAMPLES, 2**21 // predicted.numel()))
         for _ in range(-(-RESAMPLES // copies)):
             many = data.take(torch.arange(len(data)).repeat(copies))
-            fresh = torch.randn(many.states.shape, generator=generator, dtype=torch.float64) * noise * spread
-            others = model.forecast(replace(many, states=many.states + fresh)).cpu().unflatten(0, (copies, -1))
+            fresh = (
+                torch.randn(many.states.shape, generator=generator, dtype=torch.float64)
+                * noise
+                * spread
+            )
+            others = (
+                model.forecast(replace(many, states=many.states + fresh))
+                .cpu()
+                .unflatten(0, (copies, -1))
+            )
             moved += ((others - predicted) / spread).square().nan_to_num(4.0).clamp(max=4).mean(0)
         share = (1 - data.context / AMPLE_HISTORY).clamp(min=0)[:, None]
         variance = variance + data.per_sample(share) * moved / -(-RESAMPLES // copies)

@@ -21,12 +21,13 @@ from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.networks import BUILT_IN, mlp, user_class, user_network
 from lightning_modules.metrics import RolloutError, Score
-from lightning_modules.stages.base import GradientStage, Stage
+from lightning_modules.stages.base import Stage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
+LOG_EVERY = 20  # steps
 # Under the relative loss, a sample counts as at least this share of its state's spread.
 SMALLEST_SIZE = 1e-3
 REPORTED = ("mse", "rmse", "mae", "relative_l2", "relative_mse", "mean_relative_error", "diverged")
@@ -54,7 +55,7 @@ class FieldModel(LightningModule, ABC):
         self.augmentation: Callback | None = None
         self._errors: dict[str, RolloutError] = defaultdict(lambda: RolloutError().to(self.device))
         self._score: Score | None = None
-        self._loss = math.nan
+        self._extra = torch.zeros(1)
 
     def check_options(self) -> None:
         if self.hparams["field"] not in BUILT_IN:
@@ -95,11 +96,22 @@ class FieldModel(LightningModule, ABC):
         self.validation_forecast = self.forecast(data)
         self.flow.strict = True
         kept = [error for _, error, was_kept in self.schedule.record if was_kept]
-        optimism = kept[-2] / kept[-1] if self.schedule.kept("refit") and len(kept) > 1 and kept[-1] > 0 else 1
-        self.facts["errors"] = bands.calibrate(data, self.validation_forecast, self.spread, min(4.0, max(1.0, optimism)) ** 0.5)
+        optimism = (
+            kept[-2] / kept[-1]
+            if self.schedule.kept("refit") and len(kept) > 1 and kept[-1] > 0
+            else 1
+        )
+        self.facts["errors"] = bands.calibrate(
+            data, self.validation_forecast, self.spread, min(4.0, max(1.0, optimism)) ** 0.5
+        )
         seen = self.data.observed(whole=True)
-        values = seen.take(evenly(len(seen), max(1, 2**24 // seen.states[0].numel()))).states.flatten(0, -2)
-        self.facts["range"] = [values.nan_to_num(math.inf).amin(0).tolist(), values.nan_to_num(-math.inf).amax(0).tolist()]
+        values = seen.take(
+            evenly(len(seen), max(1, 2**24 // seen.states[0].numel()))
+        ).states.flatten(0, -2)
+        self.facts["range"] = [
+            values.nan_to_num(math.inf).amin(0).tolist(),
+            values.nan_to_num(-math.inf).amax(0).tolist(),
+        ]
 
     def note_best(self, score: Score) -> None:
         """Called when a new model has become the best."""
@@ -133,15 +145,18 @@ class FieldModel(LightningModule, ABC):
 
     def make_field(self, inputs: int, outputs: int) -> Field:
         kind, terms, seen = self.hparams["field"], self.spec["terms"], self.spec.get("seen")
+        angles = self.spec.get("angles", [])
         count = inputs if seen is None else len(seen)
         if kind not in BUILT_IN:
-            return Field(inputs, outputs, [], user_network(kind, count, outputs), seen)
+            return Field(inputs, outputs, [], user_network(kind, count, outputs), seen, angles)
         if kind == "linear":
-            return Field(inputs, outputs, [term for term in terms if len(term) <= 1], None)
+            return Field(
+                inputs, outputs, [term for term in terms if len(term) <= 1], None, seen, angles
+            )
         width, depth, activation = self.small_network if kind == "default" else self.paper_network
         depth = for_axes(self.hparams["depth"], len(self.names.space)) or depth
         network = mlp(count, outputs, self.hparams["width"] or width, depth, activation)
-        return Field(inputs, outputs, terms if kind == "default" else [], network, seen)
+        return Field(inputs, outputs, terms if kind == "default" else [], network, seen, angles)
 
     def weights_of(self, states: Tensor) -> Tensor:
         """What multiplies the error in each of these observed states, under the chosen loss."""
@@ -159,7 +174,8 @@ class FieldModel(LightningModule, ABC):
         for kind, own, given in zip(Names._fields, self.names, data.names, strict=True):
             require(
                 len(own) == len(given),
-                f"the model's {kind} are [{', '.join(own)}], but the data's are [{', '.join(given)}]; "
+                f"the model's {kind} are [{', '.join(own)}], "
+                f"but the data's are [{', '.join(given)}]; "
                 f"map them in order with --data.{kind}",
             )
         data = self.interpolated(data)
@@ -190,7 +206,9 @@ class FieldModel(LightningModule, ABC):
 
     def epoch_score(self) -> Score:
         """That of the validation that has just run, unless the Trainer's options skipped it."""
-        complete = self.trainer.limit_val_batches == 1.0 and isinstance(self.trainer.limit_val_batches, float)
+        complete = self.trainer.limit_val_batches == 1.0 and isinstance(
+            self.trainer.limit_val_batches, float
+        )
         return self._score if self._score is not None and complete else self.score()
 
     def _evaluate(self, batch: Trajectories | None, name: str) -> Tensor | None:
@@ -200,7 +218,9 @@ class FieldModel(LightningModule, ABC):
         self.flow.strict = name != "val"  # comparing models needs less of the solver
         predicted = self.forecast(batch)
         self.flow.strict = True
-        self._errors[batch.label or name].update(predicted, batch, self.spread, self.weights_of(batch.states))
+        self._errors[batch.label or name].update(
+            predicted, batch, self.spread, self.weights_of(batch.states)
+        )
         return predicted
 
     def check_history(self, data: Trajectories) -> None:
@@ -219,7 +239,9 @@ class FieldModel(LightningModule, ABC):
             return data
         needed = data.mask.int().argmax(1).amax(-1) + 1
         needed = needed.clamp(min=self.spec.get("history", 1)).minimum(data.lengths // 2)
-        return replace(data, context=torch.where((data.context == 0) & (needed > 1), needed, data.context))
+        return replace(
+            data, context=torch.where((data.context == 0) & (needed > 1), needed, data.context)
+        )
 
     def _report(self, prefix: str) -> dict[str, float]:
         results = self._errors[prefix].results()
@@ -240,7 +262,9 @@ class FieldModel(LightningModule, ABC):
         decay = self.hparams["weight_decay"]
         return torch.optim.Adam(self.parameters(), weight_decay=decay, fused=not clipped)
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
         return batch
 
     def on_fit_start(self) -> None:
@@ -261,16 +285,18 @@ class FieldModel(LightningModule, ABC):
     def training_step(self, index: int) -> Tensor:
         stage, self._score = self.schedule.stage, None
         last = index + 1 == self.trainer.num_training_batches
-        loss = math.nan if self.schedule.finished else stage.step(stage.steps - 1 if last else index)
-        if last or (index + 1) % self.trainer.log_every_n_steps == 0:
+        loss = (
+            math.nan if self.schedule.finished else stage.step(stage.steps - 1 if last else index)
+        )
+        if last or (index + 1) % LOG_EVERY == 0:
             value = float(loss.detach() if isinstance(loss, Tensor) else loss)
             for logger in self.loggers if math.isfinite(value) else []:
                 logger.log_metrics({f"loss/{stage.name}": value}, self.global_step)
         if isinstance(loss, Tensor) and self.trainer.world_size == 1:
             return loss
         # Adam takes its step, a null one after a second-order step, and DDP sees every parameter.
-        nothing = 0 * sum(parameter.sum() for parameter in self.parameters())
-        return loss + nothing if isinstance(stage, GradientStage) and isinstance(loss, Tensor) else nothing  # type: ignore[return-value]
+        nothing = 0 * torch.stack([parameter.sum() for parameter in self.parameters()]).sum()
+        return loss + nothing if isinstance(loss, Tensor) else nothing
 
     def validation_step(self, batch: Trajectories | None) -> None:
         self._evaluate(batch, "val")
@@ -282,12 +308,30 @@ class FieldModel(LightningModule, ABC):
         self.log("val/score", results["score"], prog_bar=True)
 
     def test_step(self, batch: Trajectories | None) -> Tensor | None:
-        return self._evaluate(batch, "test")
+        predicted = self._evaluate(batch, "test")
+        if batch is not None and predicted is not None:
+            errors = self.data.extra_errors(predicted, batch.to(self.device)).nan_to_num(
+                math.inf, math.inf
+            )
+            self._extra = self._extra + torch.cat([errors.sum(0), errors.new_tensor([len(errors)])])
+        return predicted
+
+    def on_test_epoch_start(self) -> None:
+        self._extra = torch.zeros(
+            len(self.data.extra_metrics) + 1, dtype=torch.float64, device=self.device
+        )
 
     def on_test_epoch_end(self) -> None:
         self._report("test")
+        *sums, count = self.trainer.strategy.reduce(self._extra, reduce_op="sum").tolist()
+        self.results |= {
+            f"test/{name}": total / count
+            for name, total in zip(self.data.extra_metrics, sums, strict=True)
+        }
         for label in self.data.test_labels:
-            self.results[f"test/{label}_mse"] = self._errors[label].results()["mse"] / self.data.test_unit() ** 2
+            self.results[f"test/{label}_mse"] = (
+                self._errors[label].results()["mse"] / self.data.test_unit() ** 2
+            )
         self.log_dict(self.results)
 
     def predict_step(self, batch: Trajectories | None) -> Tensor | None:

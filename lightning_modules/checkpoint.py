@@ -12,7 +12,9 @@ from lightning_modules.fnode import FNODE
 from lightning_modules.neural_fde import NeuralFDE
 from lightning_modules.neural_ode import NeuralODE
 
-MODELS: dict[str, type[FieldModel]] = {kind.__name__: kind for kind in (FNODE, NeuralFDE, NeuralODE)}
+MODELS: dict[str, type[FieldModel]] = {
+    kind.__name__: kind for kind in (FNODE, NeuralFDE, NeuralODE)
+}
 
 
 def read(path: str | Path) -> dict[str, Any]:
@@ -22,7 +24,9 @@ def read(path: str | Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         saved = checkpoint["fieldfit"]
         version = int(saved["format"])
-        ours = version > FORMAT or (saved["model"] in MODELS and isinstance(saved["options"]["field"], str))
+        ours = version > FORMAT or (
+            saved["model"] in MODELS and isinstance(saved["options"]["field"], str)
+        )
     except Exception as error:  # torch.load has many ways to say that a file is not for it
         raise InputError(f"{path}: this is damaged, or not a fieldfit checkpoint") from error
     require(ours, f"{path}: this is damaged, or not a fieldfit checkpoint")
@@ -30,12 +34,15 @@ def read(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
-def check_field(path: str | Path, checkpoint: dict[str, Any], named: str | None, option: str) -> None:
+def check_field(
+    path: str | Path, checkpoint: dict[str, Any], named: str | None, option: str
+) -> None:
     """A user's own class is imported only if the user, and not just the file, names it."""
     saved = checkpoint["fieldfit"]["options"]["field"]
     require(
         saved in BUILT_IN or named == saved,
-        f"{path}: it needs the class {saved!r}, and importing that runs its code; if you trust it, add {option}{saved}",
+        f"{path}: it needs the class {saved!r}, and importing that runs its code; "
+        f"if you trust it, add {option}{saved}",
     )
 
 
@@ -49,7 +56,8 @@ def restore(model: FieldModel, path: str | Path, checkpoint: dict[str, Any]) -> 
         raise
     except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
         raise InputError(
-            f"{path}: its weights do not fit the model; it is damaged, or an option changes the structure"
+            f"{path}: its weights do not fit the model; it is damaged, "
+            "or an option changes the structure"
         ) from error
 
 

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from datamodules import FileData, FractionalData, OrdinaryData, PartialData
+from datamodules import FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData
 from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.readers.writing import FORMATS, check_output
@@ -20,7 +20,10 @@ from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.progress import Progress
 
-DATA = {f"datamodules.{kind.__name__}" for kind in (FileData, FractionalData, OrdinaryData, PartialData)}
+DATA = {
+    f"datamodules.{kind.__name__}"
+    for kind in (FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData)
+}
 TRAINER = {
     "accelerator": "cpu",
     "max_epochs": -1,
@@ -28,7 +31,6 @@ TRAINER = {
     "enable_model_summary": False,
     "use_distributed_sampler": False,
     "inference_mode": False,
-    "log_every_n_steps": 20,
 }
 # Options that describe the training file, and so say nothing about another one.
 OF_ONE_FILE = ("rows", "split", "test_path", "context", "axes", "date_format")
@@ -44,7 +46,10 @@ def saved_config(path: str, command: str, given: dict[str, str]) -> dict[str, An
     flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
     # A nested entry could name a class, which the parser would import.
     plain = all(isinstance(item, str | int | float | None) for item in flat)
-    require(plain and data["class_path"] in DATA, f"{path}: this is damaged, or not a fieldfit checkpoint")
+    require(
+        plain and data["class_path"] in DATA,
+        f"{path}: this is damaged, or not a fieldfit checkpoint",
+    )
     options = dict(data["init_args"])
     if "data.path" in given or ("data.test_path" in given and "path" not in options):
         if "path" not in options:
@@ -52,7 +57,9 @@ def saved_config(path: str, command: str, given: dict[str, str]) -> dict[str, An
             options = {"time": "t", "states": states, "controls": controls, "space": space or None}
             options |= {"trajectory": "trajectory", "path": given.get("data.test_path")}
         if command != "fit":
-            options = {name: value for name, value in options.items() if name not in OF_ONE_FILE[:4]}
+            options = {
+                name: value for name, value in options.items() if name not in OF_ONE_FILE[:4]
+            }
             options["split"] = [0, 1, 0] if command == "validate" else [0, 0, 1]
         data = {"class_path": "datamodules.FileData"}
     for one, other in (("time", "dt"), ("dt", "time")):
@@ -77,7 +84,11 @@ class Commands(LightningCLI):
             save_config_kwargs={"overwrite": True},
             trainer_defaults=TRAINER,
             seed_everything_default=0,
-            parser_kwargs={"prog": "fieldfit", "exit_on_error": False, args[0]: {"exit_on_error": False}},
+            parser_kwargs={
+                "prog": "fieldfit",
+                "exit_on_error": False,
+                args[0]: {"exit_on_error": False},
+            },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=list(args),
@@ -91,9 +102,20 @@ class Commands(LightningCLI):
         if self._command in ("validate", "test"):
             parser.add_argument("--output", type=str | None, help="A JSON file for the metrics.")
         if self._command == "predict":
-            parser.add_argument("--output", type=str, required=True, help="The filled file. Its extension sets its format.")
-            parser.add_argument("--interval", type=float | None, help="Add bands that hold this share of new samples, such as 0.9.")
-            parser.add_argument("--horizon", type=float | str | None, help="Go on this long past the file's end.")
+            parser.add_argument(
+                "--output",
+                type=str,
+                required=True,
+                help="The filled file. Its extension sets its format.",
+            )
+            parser.add_argument(
+                "--interval",
+                type=float | None,
+                help="Add bands that hold this share of new samples, such as 0.9.",
+            )
+            parser.add_argument(
+                "--horizon", type=float | str | None, help="Go on this long past the file's end."
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
@@ -106,10 +128,16 @@ class Commands(LightningCLI):
         options = self.config_init[self._command]["trainer"]
         callbacks = options["callbacks"] or []
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-        if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(Progress())
+        if options["enable_progress_bar"] is not False and not any(
+            isinstance(c, ProgressBar) for c in callbacks
+        ):
+            callbacks.append(Progress(self.model.schedule))
         self._checkpoints = None
-        if self._command == "fit" and options["enable_checkpointing"] is not False:
+        if (
+            self._command == "fit"
+            and options["enable_checkpointing"] is not False
+            and not options["fast_dev_run"]
+        ):
             self._checkpoints = Checkpoints(self.model)
             callbacks.append(self._checkpoints)
         if options["logger"] in (None, True):
@@ -121,7 +149,11 @@ class Commands(LightningCLI):
         if self._command == "fit" or (root is not None and self._command != "predict"):
             return TensorBoardLogger(root or Path.cwd(), default_hp_metric=False)
         run = Path(self.options["ckpt_path"]).resolve().parent.parent
-        if self._command == "test" and run.parent.name == "lightning_logs" and os.access(run, os.W_OK):
+        if (
+            self._command == "test"
+            and run.parent.name == "lightning_logs"
+            and os.access(run, os.W_OK)
+        ):
             return TensorBoardLogger(run.parent.parent, version=run.name, default_hp_metric=False)
         return False
 
@@ -150,14 +182,26 @@ class Commands(LightningCLI):
         data = self.options["data"].as_dict()
         for name in ("path", "test_path"):
             if paths := data["init_args"].get(name):
-                located = [str(Path(p).expanduser().absolute()) for p in ([paths] if isinstance(paths, str) else paths)]
+                located = [
+                    str(Path(p).expanduser().absolute())
+                    for p in ([paths] if isinstance(paths, str) else paths)
+                ]
                 data["init_args"][name] = located[0] if isinstance(paths, str) else located
         self.model.data_config = {key: data[key] for key in ("class_path", "init_args")}
-        require(self.trainer.max_epochs != 0 and self.trainer.max_steps != 0, "--trainer.max_epochs 0 would fit nothing")
-        _ = self.datamodule.splits  # bad input is refused before a run's folder is made
-        self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True)
+        require(
+            self.trainer.max_epochs != 0 and self.trainer.max_steps != 0,
+            "--trainer.max_epochs 0 would fit nothing",
+        )
+        self.datamodule.observed()  # bad input is refused before a run's folder is made
+        self.trainer.fit(
+            self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True
+        )
         saved = self._checkpoints is not None and self._checkpoints.best_path.exists()
-        self._say(reports.fit_summary(self.model, self._checkpoints.best_path if self._checkpoints and saved else None))
+        self._say(
+            reports.fit_summary(
+                self.model, self._checkpoints.best_path if self._checkpoints and saved else None
+            )
+        )
 
     def _evaluate(self, **_: Any) -> None:
         output = self._output([".json"])
@@ -176,14 +220,22 @@ class Commands(LightningCLI):
         data.horizon = self.options["horizon"]
         require(
             data.horizon is None or not self.model.names.controls,
-            "--horizon cannot supply the controls; add rows with the future controls and empty states instead",
+            "--horizon cannot supply the controls; add rows with the future controls and empty "
+            "states instead",
         )
         level = self.options["interval"]
         require(level is None or 0 < level < 1, f"--interval must be between 0 and 1, not {level}")
-        require(level is None or "errors" in self.model.facts, "--interval needs the best.ckpt of a finished fit")
+        require(
+            level is None or "errors" in self.model.facts,
+            "--interval needs the best.ckpt of a finished fit",
+        )
         trajectories = data.to_predict
         self.model.check_history(trajectories)
-        parts = [part for part in self.trainer.predict(self.model, datamodule=data) or [] if part is not None]
+        parts = [
+            part
+            for part in self.trainer.predict(self.model, datamodule=data) or []
+            if part is not None
+        ]
         shares: list[Any] = [parts]
         if self.trainer.world_size > 1:
             shares = [None] * self.trainer.world_size
@@ -196,5 +248,9 @@ class Commands(LightningCLI):
             width = bands.half_width(self.model, trajectories, predicted, level)
             extra = {"_low": predicted - width, "_high": predicted + width}
         reports.write_predictions(data, predicted, extra, output)
-        print("\n".join([f"Wrote {output}", *reports.beyond_range(self.model, trajectories, predicted)]))
+        print(
+            "\n".join(
+                [f"Wrote {output}", *reports.beyond_range(self.model, trajectories, predicted)]
+            )
+        )
         reports.refuse_diverged(trajectories, predicted)

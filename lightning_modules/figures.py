@@ -36,7 +36,9 @@ def _curves(data: Trajectories, predicted: Tensor) -> "Figure":
     figure, axes = _figure(len(states), count, 4.2 if count > 1 else 8.0, 2.2)
     for column in range(count):
         length, context = int(data.lengths[column]), int(data.context[column])
-        shown = slice(max(0, 2 * context - length - 50), length, 1 + (length - context) // MOST_POINTS)
+        shown = slice(
+            max(0, 2 * context - length - 50), length, 1 + (length - context) // MOST_POINTS
+        )
         times = data.times[column, shown].cpu().numpy()
         steps = np.diff(times)
         for row, name in enumerate(states):
@@ -48,10 +50,15 @@ def _curves(data: Trajectories, predicted: Tensor) -> "Figure":
                 model = np.where(np.abs(model - np.nanmean(truth)) < 4 * margin, model, np.nan)
             panel.plot(times, model, color="C3", linewidth=1.2, label="prediction")
             if context > 1:
-                panel.axvspan(times[0], float(data.times[column, context - 1]), color="0.92", label="history")
+                panel.axvspan(
+                    times[0], float(data.times[column, context - 1]), color="0.92", label="history"
+                )
             if len(steps) > 1 and steps[-1] > 100 * steps[0] > 0 and (np.diff(steps) > 0).all():
                 panel.set_xscale("log")
-            panel.set(ylabel=_plain(name) if column == 0 else "", xlabel="time" if row == len(states) - 1 else "")
+            panel.set(
+                ylabel=_plain(name) if column == 0 else "",
+                xlabel="time" if row == len(states) - 1 else "",
+            )
     axes[0, 0].legend(fontsize="small")
     return figure
 

@@ -26,7 +26,8 @@ from solvers.spectral.space import Operator, operators
 VALIDATION_WINDOW = 200
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 MOST_HISTORY = 32
-# Longer windows pin the field down better than noisy validation can show, so they may score this much worse.
+# Longer windows pin the field down better than noisy validation can show, so they may score this
+# much worse.
 LONGER_WINDOWS = 0.02
 
 
@@ -45,7 +46,10 @@ class FirstOrderModel(FieldModel):
     def adopt(self, structure: dict[str, Any]) -> None:
         """Build the model with this structure, and scale it to the training data."""
         data = self.data.observed()
-        self.build({"names": [list(part) for part in data.names], "seed": torch.initial_seed() % 2**31} | structure)
+        self.build(
+            {"names": [list(part) for part in data.names], "seed": torch.initial_seed() % 2**31}
+            | structure
+        )
         vars(self).pop("validation_set", None)
         inputs, rates, _ = self.flow.samples(self.targets())
         size = rates.square().mean(0).sqrt()
@@ -55,13 +59,17 @@ class FirstOrderModel(FieldModel):
 
     def build(self, spec: dict[str, Any]) -> None:
         self.spec = spec
-        self.field = self.make_field(len(self.input_names), len(self.names.states) * (1 + spec["hidden"]))
+        self.field = self.make_field(
+            len(self.input_names), len(self.names.states) * (1 + spec["hidden"])
+        )
         self.flow = self.flow_of(self.field)
         self.flow.error = spec.get("error", 0.0)
 
     def flow_of(self, field: Field) -> Flow:
         if self.names.space:
-            return PartialFlow(field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"])
+            return PartialFlow(
+                field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"]
+            )
         return OrdinaryFlow(field, self.spec["hidden"])
 
     @property
@@ -73,7 +81,11 @@ class FirstOrderModel(FieldModel):
         """States, hidden states, controls, and then each operator on each state."""
         states, controls, space = self.names
         chain = [name + "'" * order for order in range(1 + self.spec["hidden"]) for name in states]
-        return [*chain, *controls, *(op.label(name, space) for op in self._operators for name in states)]
+        return [
+            *chain,
+            *controls,
+            *(op.label(name, space) for op in self._operators for name in states),
+        ]
 
     def derivative(self) -> Derivative:
         cutoff = for_axes(self.hparams.get("cutoff"), len(self.names.space))
@@ -84,7 +96,9 @@ class FirstOrderModel(FieldModel):
         return self.data.targets(self.derivative(), whole)
 
     def samples(self, whole: bool = False) -> Samples:
-        samples = Samples(*(part.to(self.device) for part in self.flow.samples(self.targets(whole))))
+        samples = Samples(
+            *(part.to(self.device) for part in self.flow.samples(self.targets(whole)))
+        )
         if self.hparams["loss"] == "squared":
             return samples
         weights = self.weights_of(samples.inputs[:, : len(self.spread)]) * self.spread
@@ -96,24 +110,43 @@ class FirstOrderModel(FieldModel):
         if data.grid:
             return partial_validation(self.interpolated(data), self.derivative(), self.spec["band"])
         history = min(MOST_HISTORY, int(data.lengths.max()) // 8)
-        history = history if history > FEWEST_TO_JUDGE else 1 + 2 * self.spec["hidden"]
+        history = (
+            history
+            if history > FEWEST_TO_JUDGE and not self.data.noiseless
+            else 1 + 2 * self.spec["hidden"]
+        )
         first = (data.context - history).clamp(min=0)
         scored = data.lengths - first
-        # Few windows would reward a model that happens to suit their starts, so these are staggered.
+        # Few windows would reward a model that happens to suit their starts, so these are
+        # staggered.
         copies = -(-FEWEST_WINDOWS // int((-(-scored // VALIDATION_WINDOW)).sum()))
         rows = torch.arange(len(data)).repeat_interleave(copies)
-        delay = torch.arange(copies).repeat(len(data)) * scored[rows].clamp(max=VALIDATION_WINDOW) // (2 * copies)
-        windows = data.take(rows).windows(VALIDATION_WINDOW + history, history, MOST_WINDOWS, first[rows] + delay)
+        delay = (
+            torch.arange(copies).repeat(len(data))
+            * scored[rows].clamp(max=VALIDATION_WINDOW)
+            // (2 * copies)
+        )
+        windows = data.take(rows).windows(
+            VALIDATION_WINDOW + history, history, MOST_WINDOWS, first[rows] + delay
+        )
         return windows if len(windows) else data
 
     def note_best(self, score: Score) -> None:
-        self.flow.error = self.spec["error"] = min(1.0, score.error * max(0.0, 1 - score.whiteness / NOISE)) ** 0.5
+        self.flow.error = self.spec["error"] = (
+            min(1.0, score.error * max(0.0, 1 - score.whiteness / NOISE)) ** 0.5
+        )
 
     def least_squares_stage(self) -> Stage:
-        return SolveStage(name="least squares", solve=lambda epoch: matching.least_squares(self), steps=1, augmented=True)
+        return SolveStage(
+            name="least squares",
+            solve=lambda epoch: matching.least_squares(self),
+            steps=1,
+            augmented=True,
+        )
 
     def shooting_stage(self, name: str, wanted: Callable[[Score], bool], **rules: Any) -> Stage:
         lengths = shooting.window_lengths(self)
+        rules.setdefault("goal", self.threshold)
         return SolveStage(
             name=name,
             solve=lambda epoch: shooting.shoot(self, lengths[epoch], 10),
@@ -122,11 +155,11 @@ class FirstOrderModel(FieldModel):
             epochs=len(lengths),
             patience=2,
             leeway=LONGER_WINDOWS,
-            **{"goal": self.threshold} | rules,
+            **rules,
         )
 
     def refit_stages(self, goal: float) -> list[Stage]:
-        """Repeat what gave the best model with the validation data too, where they are to be used."""
+        """Repeat what gave the best model, now with the validation data too."""
 
         def solve(epoch: int) -> Iterator[float]:
             if self.schedule.kept("least squares"):
@@ -134,25 +167,47 @@ class FirstOrderModel(FieldModel):
             if self.schedule.kept("matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
             lengths = shooting.window_lengths(self)
-            return shooting.shoot(self, lengths[min(self.schedule.best_epoch + epoch, len(lengths) - 1)], 8, whole=True)
+            return shooting.shoot(
+                self,
+                lengths[min(self.schedule.best_epoch + epoch, len(lengths) - 1)],
+                8,
+                whole=True,
+            )
 
-        refit = SolveStage(name="refit on all data", solve=solve, steps=20, epochs=2, leeway=LONGER_WINDOWS, demand=MUST_NOT_BREAK, goal=goal)
+        refit = SolveStage(
+            name="refit on all data",
+            solve=solve,
+            steps=20,
+            epochs=2,
+            leeway=LONGER_WINDOWS,
+            demand=MUST_NOT_BREAK,
+            goal=goal,
+        )
         return [refit] if self.data.splits.whole is not None else []
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
         last, lengths = history.lengths - 1, data.lengths
         rows = torch.arange(len(data), device=last.device)
-        ahead = (last[:, None] + data.index[:, : int((lengths - last).max())]).minimum(lengths[:, None] - 1)
-        paths = self.flow.rollout(self.flow.start(history), data.times.gather(1, ahead), data.control)
+        ahead = (last[:, None] + data.index[:, : int((lengths - last).max())]).minimum(
+            lengths[:, None] - 1
+        )
+        paths = self.flow.rollout(
+            self.flow.start(history), data.times.gather(1, ahead), data.control
+        )
         since = (data.index - last[:, None]).clamp(0, ahead.shape[1] - 1)
         states = paths[rows[:, None], since, ..., : data.states.shape[-1]]
         return states.masked_fill_(data.per_sample(data.index < last[:, None]), torch.nan)
 
     def conclude(self) -> None:
         targets = self.targets(whole=self.schedule.kept("refit"))
-        self.facts["network_share"] = self.field.network_share(self.samples(self.schedule.kept("refit")).inputs)
+        self.facts["network_share"] = self.field.network_share(
+            self.samples(self.schedule.kept("refit")).inputs
+        )
         if "cutoff" in self.hparams:
-            self.facts |= {"samples": targets.samples, "cutoffs": (targets.band * targets.samples / 2).round().long().tolist()}
+            self.facts |= {
+                "samples": targets.samples,
+                "cutoffs": (targets.band * targets.samples / 2).round().long().tolist(),
+            }
 
     def summary(self) -> list[str]:
         names = self.input_names
@@ -161,12 +216,28 @@ class FirstOrderModel(FieldModel):
         if any("γ[" in side for side in sides):
             lines.append("γ[s] is the stream function: Δγ = −s.")
         if "cutoffs" in self.facts:
-            each = ", ".join(f"{k} for {name}" for k, name in zip(self.facts["cutoffs"], self.names.states, strict=True))
-            lines.append(f"Cutoff K in time: {each}, of N = {self.facts['samples']} samples (--model.cutoff).")
+            each = ", ".join(
+                f"{k} for {name}"
+                for k, name in zip(self.facts["cutoffs"], self.names.states, strict=True)
+            )
+            lines.append(
+                f"Cutoff K in time: {each}, of N = {self.facts['samples']} samples "
+                "(--model.cutoff)."
+            )
         if self.names.space:
-            lines.append(f"Modes in space that the data excite: {self.spec['band']}; in roll-outs: {self.spec['modes']}.")
+            lines.append(
+                f"Modes in space that the data excite: {self.spec['band']}; in roll-outs: "
+                f"{self.spec['modes']}."
+            )
+        if self.field.angles:
+            lines.append(
+                f"Angles: {', '.join(names[k] for k in self.field.angles)} (--model.angles)."
+            )
         if self.spec["hidden"]:
-            lines.append(f"Hidden states: {self.spec['hidden']} time derivative(s) of each state (--model.hidden).")
+            lines.append(
+                f"Hidden states: {self.spec['hidden']} time derivative(s) of each state "
+                "(--model.hidden)."
+            )
         if self.spec["degree"] != INTERPOLATIONS["cubic"]:
             name = next(name for name, k in INTERPOLATIONS.items() if k == self.spec["degree"])
             lines.append(f"Controls between samples: {name} (--model.interpolation).")

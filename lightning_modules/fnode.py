@@ -23,13 +23,15 @@ FEWEST_FOR_NETWORK = 100
 DENSE = 0.3
 # Midpoints can only help where the samples' roughness is at least this share of the error.
 SPARSE = 3e-3
-# Where the samples' roughness is below this share of the error, the derivatives are as good as exact.
+# Where the samples' roughness is below this share of the error, the derivatives are as good as
+# exact.
 EXACT = 1e-4
 # A network stops at this multiple of the threshold, since each further digit takes it seconds.
 NETWORK_SLACK = 100
 # Above this validation error the field is far from the truth, and shooting makes the best of that.
 MISFIT = 1e-4
-# A matched network that is this many times worse than the polynomial alone is no start for shooting.
+# A matched network that is this many times worse than the polynomial alone is no start for
+# shooting.
 MISLED = 1.1
 
 
@@ -41,6 +43,7 @@ class FNODE(FirstOrderModel):
         field: str = "default",
         loss: Literal["squared", "relative"] = "squared",
         hidden: int | None = None,
+        angles: list[int] | None = None,
         interpolation: Literal["auto", "hold", "linear", "cubic", "quintic"] = "auto",
         derivative: Literal["fourier", "periodic", "central"] = "fourier",
         cutoff: int | list[int] | None = None,
@@ -67,12 +70,13 @@ class FNODE(FirstOrderModel):
             field: default (sparse polynomial plus network), linear, mlp, or a class path.
             loss: With relative, each residual is weighed by the size of its sample.
             hidden: Time derivatives of each state to add as unmeasured states. Chosen by default.
+            angles: The places, from 0, of states that are angles in radians. Chosen by default.
             interpolation: Of sampled controls.
             derivative: periodic is the plain FFT, and central is the central difference.
             cutoff: The highest mode in time, K. Chosen for each channel by default. A list gives
                 one for ODEs and one for each number of space axes.
             order: The highest spatial derivative. By default 4, or 2 in three dimensions.
-            all_inputs: Show a PDE's network every derivative, not just those that the data call for.
+            all_inputs: Show a PDE's network every derivative, not just those that it needs.
             augmentations: The most times that Algorithm 1 doubles the samples.
             threshold: The validation score, a share of the variance, that ends the fit.
             finish: End with multiple shooting on the raw samples, where it helps.
@@ -100,7 +104,7 @@ class FNODE(FirstOrderModel):
         return derivative._replace(cutoff=derivative.cutoff * 2**self.augmentation.doublings)
 
     def _roughness(self) -> float:
-        """The squared error of a sample that is predicted from its neighbours, over the variance."""
+        """The squared error of a sample predicted from its neighbours, over the variance."""
         return float((self.targets().error.to(self.device) / self.spread).square().mean())
 
     def gains_from_midpoints(self, error: float) -> bool:
@@ -119,7 +123,11 @@ class FNODE(FirstOrderModel):
 
     def plan(self) -> list[Stage]:
         return [
-            *([self.least_squares_stage(), self._finish(network=False)] if self.field.terms else []),
+            *(
+                [self.least_squares_stage(), self._finish(network=False)]
+                if self.field.terms
+                else []
+            ),
             *(self._network_stages() if self.field.network is not None else []),
             *(self.refit_stages(self._goal(network=True)) if self.hparams["refit"] else []),
         ]
@@ -165,7 +173,7 @@ class FNODE(FirstOrderModel):
         return [adam, second, self._finish(network=True)]
 
     def _before_network_finish(self) -> None:
-        """Where the derivatives have misled the network, it starts afresh beside the best polynomial."""
+        """A network that the derivatives have misled starts afresh beside the best polynomial."""
         schedule = self.schedule
         if self.field.terms and schedule.record[-1][1] > MISLED * schedule.best.error:
             self.load_state_dict(schedule.best_weights)
@@ -175,12 +183,30 @@ class FNODE(FirstOrderModel):
         goal = self._goal(network)
 
         def helps(score: Score) -> bool:
-            if self.names.space or not self.hparams["finish"] or network != self.field.uses_network or score.error <= goal:
+            if (
+                self.names.space
+                or not self.hparams["finish"]
+                or network != self.field.uses_network
+                or score.error <= goal
+            ):
                 return False
-            last = network or self.field.network is None or self.targets().rates.numel() < FEWEST_FOR_NETWORK
-            inexact = self._roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
+            last = (
+                network
+                or self.field.network is None
+                or self.targets().rates.numel() < FEWEST_FOR_NETWORK
+            )
+            inexact = (
+                self._roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
+            )
             return inexact or (last and score.error > MISFIT)
 
         if network:
-            return self.shooting_stage("network shooting", helps, continues=True, begin=self._before_network_finish, demand=MUST_EARN_ITS_PLACE, goal=goal)
+            return self.shooting_stage(
+                "network shooting",
+                helps,
+                continues=True,
+                begin=self._before_network_finish,
+                demand=MUST_EARN_ITS_PLACE,
+                goal=goal,
+            )
         return self.shooting_stage("shooting", helps, demand=MUST_NOT_HARM)

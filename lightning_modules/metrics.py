@@ -17,7 +17,19 @@ CAP = 25.0
 NOISE = 0.88
 # A chaotic roll-out is valid until its error passes this share of the states' RMS spread.
 VALID = 0.4
-SUMS = ("count", "squared", "absolute", "energy", "relative", "sized", "scaled", "capped", "rough", "pairs", "diverged")
+SUMS = (
+    "count",
+    "squared",
+    "absolute",
+    "energy",
+    "relative",
+    "sized",
+    "scaled",
+    "capped",
+    "rough",
+    "pairs",
+    "diverged",
+)
 
 
 class Score(NamedTuple):
@@ -39,11 +51,15 @@ class RolloutError(Metric):
         self.add_state("sums", torch.zeros(len(SUMS), dtype=torch.float64), "sum")
         self.add_state("valid_times", [], "cat")
 
-    def update(self, predicted: Tensor, data: Trajectories, spread: Tensor, weights: Tensor) -> None:
+    def update(
+        self, predicted: Tensor, data: Trajectories, spread: Tensor, weights: Tensor
+    ) -> None:
         """`spread` is the states' standard deviation in training, and `weights` the loss's."""
         truth = data.states.double()
         scored = data.mask & data.per_sample(data.index >= data.context[:, None])
-        errors = torch.where(scored, (predicted - truth).nan_to_num(math.inf, math.inf, math.inf), 0)
+        errors = torch.where(
+            scored, (predicted - truth).nan_to_num(math.inf, math.inf, math.inf), 0
+        )
         truth = torch.where(scored, truth, 0)
         capped = (errors * weights).nan_to_num(0).clamp(-(CAP**0.5), CAP**0.5)
         both = scored[:, 1:] & scored[:, :-1]

@@ -103,7 +103,11 @@ class NeuralFDE(FieldModel):
 
     @property
     def input_names(self) -> list[str]:
-        return [*self.names.states, *self.names.controls, *(["t"] if self.hparams["time_input"] else [])]
+        return [
+            *self.names.states,
+            *self.names.controls,
+            *(["t"] if self.hparams["time_input"] else []),
+        ]
 
     def build(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -125,7 +129,9 @@ class NeuralFDE(FieldModel):
             }
         )
         # The published recipe keeps the data's own unit of time.
-        self.flow.time_scale.fill_(data.times[data.times > 0].median() if self.hparams["start"] else 1)
+        self.flow.time_scale.fill_(
+            data.times[data.times > 0].median() if self.hparams["start"] else 1
+        )
         table = self._inputs(data)
         self.field.standardise(table, torch.ones(len(data.names.states)))
         self.field.rate_scale.copy_(self.spread)
@@ -134,8 +140,13 @@ class NeuralFDE(FieldModel):
 
     def _inputs(self, data: Trajectories) -> Tensor:
         """The field's inputs at the samples, with empty cells at their state's mean."""
-        columns = [torch.where(data.mask, data.states, data.states.nanmean((0, 1))), data.control(data.times)]
-        columns += [data.times[..., None] / self.flow.time_scale] if self.hparams["time_input"] else []
+        columns = [
+            torch.where(data.mask, data.states, data.states.nanmean((0, 1))),
+            data.control(data.times),
+        ]
+        columns += (
+            [data.times[..., None] / self.flow.time_scale] if self.hparams["time_input"] else []
+        )
         return torch.cat(columns, -1)[data.mask.any(-1)]
 
     def problem(self, whole: bool = False) -> SimulationFit:
@@ -151,7 +162,12 @@ class NeuralFDE(FieldModel):
 
         def may_add_network(score: Score) -> bool:
             several = len(self.data.observed(whole=True)) > 1
-            return several and self.field.network is not None and not self.field.uses_network and score.error > fractional.NETWORK_FLOOR
+            return (
+                several
+                and self.field.network is not None
+                and not self.field.uses_network
+                and score.error > fractional.NETWORK_FLOOR
+            )
 
         joint = GradientStage(
             name="joint",
@@ -161,18 +177,33 @@ class NeuralFDE(FieldModel):
             rate=options["learning_rate"],
             decay=options["learning_rate_decay"],
         )
-        stages = [solving("start", fractional.start), joint] if options["start"] else [joint]
+        stages: list[Stage] = (
+            [solving("start", fractional.start), joint] if options["start"] else [joint]
+        )
         if options["finish"]:
             stages.append(solving("finish", fractional.finish, demand=ALWAYS))
-            stages.append(solving("network", fractional.network, demand=MUST_EARN_ITS_PLACE, wanted=may_add_network))
-            stages.append(solving("refit on all data", partial(fractional.finish, whole=True), demand=ALWAYS))
+            stages.append(
+                solving(
+                    "network",
+                    fractional.network,
+                    demand=MUST_EARN_ITS_PLACE,
+                    wanted=may_add_network,
+                )
+            )
+            stages.append(
+                solving("refit on all data", partial(fractional.finish, whole=True), demand=ALWAYS)
+            )
         return stages
 
     def progress(self) -> dict[str, float]:
         return dict(zip(self._labels("alpha"), self.flow.order().tolist(), strict=True))
 
     def _labels(self, stem: str) -> list[str]:
-        return [f"{stem}/{name}" for name in self.names.states] if len(self.flow.order.whole) > 1 else [stem]
+        return (
+            [f"{stem}/{name}" for name in self.names.states]
+            if len(self.flow.order.whole) > 1
+            else [stem]
+        )
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
         return self.flow.extrapolate(history, data)
@@ -189,15 +220,29 @@ class NeuralFDE(FieldModel):
             problem.correct()
             if math.isfinite(problem.loss()):
                 problem.tunables = Tunables(self.field)
-                scan = None if self.field.uses_network or len(orders) > 1 else Scan(problem, self.field)
+                scan = (
+                    None
+                    if self.field.uses_network or len(orders) > 1
+                    else Scan(problem, self.field)
+                )
                 if self.field.network is not None:
                     fractional.switch_network_on(problem)
                 profile = Profile(problem, scan)
                 intervals = [profile.interval(index) for index in range(len(orders))]
-                lows, highs = [found.low for found in intervals], [found.high for found in intervals]
-                self._curves = {label.replace("alpha", "α").replace("/", " of "): found.curve for label, found in zip(self._labels("alpha"), intervals, strict=True)}
+                lows, highs = (
+                    [found.low for found in intervals],
+                    [found.high for found in intervals],
+                )
+                self._curves = {
+                    label.replace("alpha", "α").replace("/", " of "): found.curve
+                    for label, found in zip(self._labels("alpha"), intervals, strict=True)
+                }
             self.flow.load_state_dict(weights)
-        self.facts = {"alpha": sum(orders) / len(orders), "alpha_low": min(lows), "alpha_high": max(highs)}
+        self.facts = {
+            "alpha": sum(orders) / len(orders),
+            "alpha_low": min(lows),
+            "alpha_high": max(highs),
+        }
         for stem, values in (("alpha", orders), ("alpha_low", lows), ("alpha_high", highs)):
             self.facts |= dict(zip(self._labels(stem), values, strict=True))
         self.facts["network_share"] = self.field.network_share(self._inputs(data))
@@ -214,7 +259,11 @@ class NeuralFDE(FieldModel):
         sides = right_hand_sides(self.field, names, flow.time_scale ** -flow.order().detach())
         lines = []
         for name, side, gains in zip(self.names.states, sides, flow.direct.tolist(), strict=True):
-            direct = "".join(f" {'-' if c > 0 else '+'} {abs(c):.6g} {u}" for c, u in zip(gains, self.names.controls, strict=True) if c)
+            direct = "".join(
+                f" {'-' if c > 0 else '+'} {abs(c):.6g} {u}"
+                for c, u in zip(gains, self.names.controls, strict=True)
+                if c
+            )
             lines.append(f"D^α {f'({name}{direct})' if direct else name} = {side}")
         for keys in zip(*map(self._labels, ("alpha", "alpha_low", "alpha_high")), strict=True):
             alpha, low, high = (self.facts[key] for key in keys)
@@ -224,9 +273,18 @@ class NeuralFDE(FieldModel):
                 continue
             lines.append(f"{symbol} = {alpha:.4f}, with the 95 % interval [{low:.4f}, {high:.4f}].")
             if high - low > UNDETERMINED:
-                lines.append(f"The data do not determine {symbol}: each order in the interval has a field that fits. More initial states would narrow it.")
+                lines.append(
+                    f"The data do not determine {symbol}: "
+                    "each order in the interval has a field that fits. "
+                    "More initial states would narrow it."
+                )
             elif high == 1:
-                lines.append("The data show no memory: an ordinary differential equation fits them as well.")
+                lines.append(
+                    "The data show no memory: an ordinary differential equation fits them as well."
+                )
         if self.facts["lone_curve"] and self._curves:
-            lines.append("This α assumes the simplest field that fits, since one curve can suit almost any order.")
+            lines.append(
+                "This α assumes the simplest field that fits, "
+                "since one curve can suit almost any order."
+            )
         return lines

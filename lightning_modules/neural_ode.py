@@ -22,6 +22,7 @@ class NeuralODE(FirstOrderModel):
         field: str = "default",
         loss: Literal["squared", "relative"] = "squared",
         hidden: int | None = 0,
+        angles: list[int] | None = None,
         interpolation: Literal["auto", "hold", "linear", "cubic", "quintic"] = "auto",
         method: Literal["rk4", "euler", "dopri5"] = "rk4",
         window: int = 12,
@@ -42,6 +43,7 @@ class NeuralODE(FirstOrderModel):
             field: default (sparse polynomial plus network), linear, mlp, or a class path.
             loss: With relative, each residual is weighed by the size of its sample.
             hidden: Time derivatives of each state to add as unmeasured states. null chooses.
+            angles: The places, from 0, of states that are angles in radians. Chosen by default.
             interpolation: Of sampled controls.
             method: torchdiffeq's solver. The fixed-step ones step on the samples.
             window: Samples in each training roll-out.
@@ -62,19 +64,29 @@ class NeuralODE(FirstOrderModel):
         require(window >= 2, f"--model.window must be 2 or more, not {window}")
 
     def prepare(self) -> None:
-        require(not self.data.observed().grid, "NeuralODE does not fit fields on a grid; use fnode/file")
+        require(
+            not self.data.observed().grid, "NeuralODE does not fit fields on a grid; use fnode/file"
+        )
         super().prepare()
 
     def _losses(self, generator: torch.Generator) -> Iterator[Tensor]:
         options, flow = self.hparams, self.flow
         assert isinstance(flow, OrdinaryFlow)
-        windows, guide = shooting.guided_windows(self, options["window"], TRAINING_SAMPLES, whole=not options["finish"])
+        windows, guide = shooting.guided_windows(
+            self, options["window"], TRAINING_SAMPLES, whole=not options["finish"]
+        )
         observed, method = len(self.spread), options["method"]
         starts = guide[:, 0].clone()
-        if options["window"] >= self.data.observed().times.shape[1]:  # whole trajectories, as published
-            starts[:, :observed] = torch.where(windows.mask[:, 0], windows.states[:, 0], starts[:, :observed])
+        if (
+            options["window"] >= self.data.observed().times.shape[1]
+        ):  # whole trajectories, as published
+            starts[:, :observed] = torch.where(
+                windows.mask[:, 0], windows.states[:, 0], starts[:, :observed]
+            )
         weights, truth = self.weights_of(windows.states) * windows.mask, windows.states.nan_to_num()
-        controls = stage_controls(windows.control, windows.times, "rk4" if method == "dopri5" else method)
+        controls = stage_controls(
+            windows.control, windows.times, "rk4" if method == "dopri5" else method
+        )
         while True:
             rows = torch.randperm(len(windows), generator=generator)[: options["batch_size"]]
             times = windows.times[rows]
@@ -82,7 +94,9 @@ class NeuralODE(FirstOrderModel):
                 paths = march(flow.rate, starts[rows], times.diff(), controls[rows], method)
             else:
                 try:
-                    paths = adaptive(flow.rate, starts[rows], times, windows.control.take(rows), flow.spread)
+                    paths = adaptive(
+                        flow.rate, starts[rows], times, windows.control.take(rows), flow.spread
+                    )
                 except AssertionError:  # torchdiffeq's way to say that the field has grown stiff
                     return
             yield ((paths[..., :observed] - truth[rows]) * weights[rows]).square().mean()
@@ -106,6 +120,10 @@ class NeuralODE(FirstOrderModel):
         return [
             *([self.least_squares_stage()] if self.field.terms else []),
             adam,
-            self.shooting_stage("shooting", lambda score: options["finish"] and score.error > self.threshold, continues=True),
+            self.shooting_stage(
+                "shooting",
+                lambda score: options["finish"] and score.error > self.threshold,
+                continues=True,
+            ),
             *(self.refit_stages(self.threshold) if options["finish"] else []),
         ]

@@ -29,7 +29,9 @@ class _Function(Control):
 
     def __call__(self, t: Tensor) -> Tensor:
         times, places = t.cpu().unique(return_inverse=True)
-        values = torch.stack([_tensor(self.function(time)).expand(self.shape) for time in self.origin + times])
+        values = torch.stack(
+            [_tensor(self.function(time)).expand(self.shape) for time in self.origin + times]
+        )
         return values[places, self.rows[:, None]].to(t.device)
 
     def take(self, rows: Tensor) -> Control:
@@ -50,11 +52,15 @@ def _control(controls: Any, t: Tensor, shape: tuple[int, ...]) -> Control:
     values = values if sampled else values[None]
     if shape[-1] == 1 and (values.ndim == 1 or values.shape[-1] != 1):
         values = values[..., None]
-    values = values.view(len(values), *[1] * max(0, len(shape) + 1 - values.ndim), *values.shape[1:])
+    values = values.view(
+        len(values), *[1] * max(0, len(shape) + 1 - values.ndim), *values.shape[1:]
+    )
     try:
         values = values.expand(len(t), *shape)
     except RuntimeError:
-        raise InputError(f"controls of shape {np.shape(controls)} do not fit {(len(t), *shape)}") from None
+        raise InputError(
+            f"controls of shape {np.shape(controls)} do not fit {(len(t), *shape)}"
+        ) from None
     times = (t - t[0]).expand(shape[0], -1)
     return from_samples(times, values.transpose(0, 1), torch.full(shape[:1], len(t)))
 
@@ -64,7 +70,10 @@ def simulate(model: "FieldModel", y0: Any, t: Any, controls: Any, history: Any) 
     require((y0 is None) != (history is None), "pass either y0 or history")
     known, times = _tensor(given), _tensor(t)
     known = known[None] if history is None else known
-    require(times.ndim == 1 and times.isfinite().all() and (times.diff() > 0).all(), "t must be increasing times")
+    require(
+        times.ndim == 1 and times.isfinite().all() and (times.diff() > 0).all(),
+        "t must be increasing times",
+    )
     require(1 <= len(known) <= len(times), "the history must be from 1 to len(t) samples long")
     require(history is not None or known.isfinite().all(), "y0 must be finite")
     require(
@@ -76,7 +85,8 @@ def simulate(model: "FieldModel", y0: Any, t: Any, controls: Any, history: Any) 
         known = known[..., None]
     require(
         known.ndim - axes in (2, 3) and known.shape[-1] == len(names.states),
-        f"a state of shape {tuple(shape)} does not fit ([batch,] {'*grid, ' * bool(axes)}{len(names.states)})",
+        f"a state of shape {tuple(shape)} does not fit ([batch,] "
+        f"{'*grid, ' * bool(axes)}{len(names.states)})",
     )
     known = known.reshape(len(known), -1, *known.shape[-1 - axes :]).transpose(0, 1)
     states = known.new_full((len(known), len(times), *known.shape[2:]), torch.nan)

@@ -104,7 +104,10 @@ class SampledControl(Control):
         if not self._index:
             # Whole-number keys find each trajectory's interval in one search, without rounding.
             levels, ranks = self._times.unique(return_inverse=True)
-            self._index += [levels, (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten()]
+            self._index += [
+                levels,
+                (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten(),
+            ]
         levels, keys = self._index
         rank = (torch.searchsorted(levels, t, right=True) - 1).clamp(min=0)
         found = torch.searchsorted(keys, rank + rows * len(levels), right=True) - 1
@@ -133,7 +136,7 @@ class SampledControl(Control):
         return (self(t) != self(torch.nextafter(t, t - 1))).flatten(2)[..., held].any(-1)
 
     def _spline(self) -> Tensor:
-        """Each interval's polynomial, highest power first: (powers, trajectories, samples, values)."""
+        """Polynomials by interval, highest power first: (powers, rows, samples, values)."""
         if self._degree not in self._splines:
             from scipy.interpolate import make_interp_spline
 
@@ -143,7 +146,9 @@ class SampledControl(Control):
             smooth = np.flatnonzero(~self._stepped.numpy())
             for rows in same_grid(self._times) if len(smooth) and self._degree else []:
                 length, index = int(self._lengths[rows[0]]), rows.numpy()
-                degree = max((k for k in (1, 3, 5) if k <= min(self._degree, length - 1)), default=0)
+                degree = max(
+                    (k for k in (1, 3, 5) if k <= min(self._degree, length - 1)), default=0
+                )
                 knots = self._times[rows[0], :length].numpy()
                 if degree:
                     data = values[index, :length][..., smooth]

@@ -82,7 +82,9 @@ def refine(times: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([nodes, times[:, -1:]], 1), places
 
 
-def local_errors(rate: Rate, states: Tensor, mesh: Tensor, control: Control, scale: Tensor) -> Tensor:
+def local_errors(
+    rate: Rate, states: Tensor, mesh: Tensor, control: Control, scale: Tensor
+) -> Tensor:
     """One step against two halves, from every state but the last: (trajectories, steps)."""
     halves, _ = refine(mesh, torch.full_like(mesh[0, 1:], 2, dtype=torch.long))
     starts = states[:, :-1].flatten(0, 1)
@@ -197,10 +199,14 @@ def _solve(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, scale: Tenso
     done, parts, state = 0, [y0[:, None]], y0
     for iteration in range(segments):
         copies = starts[done:] + nudges[:, None, None]
-        spread = [x[done:].expand(count + 1, *x[done:].shape).flatten(0, 2) for x in (lengths, values)]
+        spread = [
+            x[done:].expand(count + 1, *x[done:].shape).flatten(0, 2) for x in (lengths, values)
+        ]
         paths = march(rate, copies.flatten(0, 2), *spread).unflatten(0, copies.shape[:3])
         ends = paths[0, :, :, -1]
-        jacobians = ((paths[1:, :, :, -1] - ends) / (1e-7 * scale)[:, None, None, None]).movedim(0, -1)
+        jacobians = ((paths[1:, :, :, -1] - ends) / (1e-7 * scale)[:, None, None, None]).movedim(
+            0, -1
+        )
         gaps = ((ends[:-1] - starts[done + 1 :]).abs() / (scale + ends[:-1].abs())).amax(-1)
         dead = ~starts[done].isfinite().all(-1)
         joined = 1 + int(((gaps <= 1e-11) | dead).all(1).int().cumprod(0).sum())

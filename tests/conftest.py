@@ -33,12 +33,30 @@ class Run:
 
     def test(self, *args, command="test"):
         output = self.root / "metrics.json"
-        self.call(command, "--ckpt_path", self.checkpoint, "--output", output, "--trainer.logger", "false", *args)
+        self.call(
+            command,
+            "--ckpt_path",
+            self.checkpoint,
+            "--output",
+            output,
+            "--trainer.logger",
+            "false",
+            *args,
+        )
         return json.loads(output.read_text())
 
     def predict(self, path, *args, suffix=".csv"):
         output = self.root / f"predicted{suffix}"
-        self.call("predict", "--ckpt_path", self.checkpoint, "--data.path", path, "--output", output, *args)
+        self.call(
+            "predict",
+            "--ckpt_path",
+            self.checkpoint,
+            "--data.path",
+            path,
+            "--output",
+            output,
+            *args,
+        )
         return pd.read_csv(output) if suffix == ".csv" else output
 
     def stages(self):
@@ -80,7 +98,9 @@ def forced(rate, runs, seed, samples=121, duration=6.0):
             return np.sin(np.multiply.outer(t, omega) + phase).sum(-1) / 2
 
         y0 = random.uniform(-1.5, 1.5, 2)
-        y = solve_ivp(lambda t, y, u=u: rate(*y, u(t)), (0, duration), y0, "DOP853", t, rtol=1e-10, atol=1e-12).y
+        y = solve_ivp(
+            lambda t, y, u=u: rate(*y, u(t)), (0, duration), y0, "DOP853", t, rtol=1e-10, atol=1e-12
+        ).y
         frames.append(pd.DataFrame({"run": run, "t": t, "x": y[0], "v": y[1], "u": u(t)}))
     return pd.concat(frames, ignore_index=True)
 
@@ -92,12 +112,23 @@ def table():
 
 @pytest.fixture(scope="session")
 def duffing():
-    return lambda *args, **kwargs: forced(lambda x, v, u: [v, u - x - 0.4 * v - 0.5 * x**3], *args, **kwargs)
+    return lambda *args, **kwargs: forced(
+        lambda x, v, u: [v, u - x - 0.4 * v - 0.5 * x**3], *args, **kwargs
+    )
 
 
 @pytest.fixture(scope="session")
 def columns():
-    return ("--data.time", "t", "--data.states", "[x,v]", "--data.controls", "[u]", "--data.trajectory", "run")
+    return (
+        "--data.time",
+        "t",
+        "--data.states",
+        "[x,v]",
+        "--data.controls",
+        "[u]",
+        "--data.trajectory",
+        "run",
+    )
 
 
 @pytest.fixture(scope="session")

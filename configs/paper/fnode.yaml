@@ -4,6 +4,7 @@ model:
   init_args:
     field: mlp
     hidden: 0
+    angles: []
     interpolation: cubic
     derivative: periodic
     cutoff: [300, 512, 256] # Table S1, for ODEs and for one and two space axes

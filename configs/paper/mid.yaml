@@ -4,6 +4,7 @@ model:
   init_args:
     field: mlp
     hidden: 0
+    angles: []
     interpolation: cubic
     derivative: central
     augmentations: 0

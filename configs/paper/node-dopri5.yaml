@@ -3,6 +3,7 @@ model:
   class_path: lightning_modules.NeuralODE
   init_args:
     field: mlp
+    angles: []
     interpolation: cubic
     method: dopri5
     window: 1000000

@@ -62,7 +62,9 @@ class Archive:
         require(values.dtype.kind in "biufc", f"{self.path}: array {name!r} is not numeric")
         if values.dtype.kind == "c":
             real = np.nanmax(np.abs(values.imag)) <= IMAGINARY * np.nanmax(np.abs(values.real))
-            require(real, f"{self.path}: array {name!r} is complex; save its two parts as two arrays")
+            require(
+                real, f"{self.path}: array {name!r} is complex; save its two parts as two arrays"
+            )
             values = values.real
         if np.isinf(values).any():
             index = tuple(np.argwhere(np.isinf(values))[0].tolist())
@@ -82,7 +84,9 @@ def _list(path: Path) -> Entries:
     def loader(name: str) -> Callable[[], np.ndarray]:
         return lambda: loadmat(path, variable_names=[name])[name]
 
-    numeric = [entry for entry in whosmat(path) if entry[2] not in ("struct", "cell", "object", "sparse")]
+    numeric = [
+        entry for entry in whosmat(path) if entry[2] not in ("struct", "cell", "object", "sparse")
+    ]
     return {name: (shape, loader(name)) for name, shape, _ in numeric}
 
 
@@ -99,7 +103,11 @@ def _list_npz(path: Path) -> Entries:
         for member in archive.namelist():
             with archive.open(member) as file:
                 first = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+                read = (
+                    np.lib.format.read_array_header_1_0
+                    if first
+                    else np.lib.format.read_array_header_2_0
+                )
                 shape, _, dtype = read(file)
             if not dtype.hasobject:
                 entries[member.removesuffix(".npy")] = (shape, loader(member))
@@ -120,7 +128,9 @@ def _list_hdf5(path: Path) -> Entries:
     entries: Entries = {}
 
     def visit(name: str, item: object) -> None:  # h5py visits hard links only
-        if isinstance(item, h5py.Dataset) and not (item.external or item.is_virtual or item.dtype.hasobject):
+        if isinstance(item, h5py.Dataset) and not (
+            item.external or item.is_virtual or item.dtype.hasobject
+        ):
             entries[name] = (item.shape or (), loader(name))
 
     with h5py.File(path, "r") as file:

@@ -41,7 +41,10 @@ class ArrayRecording(Recording):
         if times is None:
             times = np.arange(states.shape[1]) * (request.dt or 1.0)
         self._samples = self._choose_samples(times)
-        self._clock, states, controls = times[self._samples], *(x[:, self._samples] for x in (states, controls))
+        self._clock, states, controls = (
+            times[self._samples],
+            *(x[:, self._samples] for x in (states, controls)),
+        )
         self._repeated: list[int] = []
         for axis, (name, x) in enumerate(coordinates.items(), 2):
             step = spacing(path, name, x)
@@ -55,7 +58,10 @@ class ArrayRecording(Recording):
         values = self._archive.real(name).astype(np.float64).squeeze()
         if values.ndim == 2:  # a copy for each trajectory, or a meshgrid
             values = next((v[0] for v in (values, values.T) if (v == v[0]).all()), values)
-        require(values.ndim <= 1 and np.isfinite(values).all(), f"{self.path}: array {name!r} must be one finite vector")
+        require(
+            values.ndim <= 1 and np.isfinite(values).all(),
+            f"{self.path}: array {name!r} must be one finite vector",
+        )
         return np.atleast_1d(values)
 
     def _gather(self, names: list[str], complete: bool) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -65,7 +71,16 @@ class ArrayRecording(Recording):
         for name in names:
             values = self._archive.real(name)
             alone = complete and len(names) == 1 and not request.space and not request.controls
-            arranged = arrange(self.path, name, values.shape, self._lengths, given, self._twins, complete=complete, alone=alone)
+            arranged = arrange(
+                self.path,
+                name,
+                values.shape,
+                self._lengths,
+                given,
+                self._twins,
+                complete=complete,
+                alone=alone,
+            )
             values = arranged.to_standard(values, self._order)
             if complete:
                 self._lengths |= {RUN: values.shape[0], TIME: values.shape[1]}
@@ -75,7 +90,9 @@ class ArrayRecording(Recording):
             parts.append(values)
         shape = [self._lengths[role] for role in self._order[:-1]]
         check_size(self.path, int(np.prod(shape)) * len(labels))
-        parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts] or [np.empty((*shape, 0))]
+        parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts] or [
+            np.empty((*shape, 0))
+        ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, -1), tuple(labels)
 
     def _choose_samples(self, times: np.ndarray) -> slice:
@@ -86,28 +103,42 @@ class ArrayRecording(Recording):
             return slice(end - 1, first - 1 if first else None, -1)
         if not (steps > 0).all():
             index = first + int((steps <= 0).argmax()) + 1
-            raise InputError(f"{self.path}: array {self._time_name!r} repeats a time or goes back, at index {index}")
+            raise InputError(
+                f"{self.path}: array {self._time_name!r} repeats a time or goes back, "
+                f"at index {index}"
+            )
         return slice(first, end)
 
     def _store(self, states: np.ndarray, controls: np.ndarray) -> None:
         request = self._request
         if np.isnan(controls).any():
             where = np.argwhere(np.isnan(controls))[0]
-            raise InputError(f"{self.path}: the control {self.names.controls[where[-1]]!r} is missing at sample {where[1]}; fill it in")
+            raise InputError(
+                f"{self.path}: the control {self.names.controls[where[-1]]!r} is missing at "
+                f"sample {where[1]}; fill it in"
+            )
         clock = Clock(self._clock)
         if request.horizon is not None:
-            ahead = times_ahead(self._clock, clock.span(request.horizon, "--horizon"), request.dt, self.path)
+            ahead = times_ahead(
+                self._clock, clock.span(request.horizon, "--horizon"), request.dt, self.path
+            )
             check_size(self.path, states[:, 0].size * (len(self._clock) + len(ahead)))
             self._clock = np.concatenate([self._clock, ahead])
             padding = [(0, 0), (0, len(ahead)), *[(0, 0)] * (states.ndim - 2)]
-            states, controls = (np.pad(x, padding, constant_values=np.nan) for x in (states, controls))
+            states, controls = (
+                np.pad(x, padding, constant_values=np.nan) for x in (states, controls)
+            )
         origin = None if request.origin is None else clock.instant(request.origin, "--data.origin")
         self.lengths = np.full(len(states), len(self._clock))
         self.times = np.tile(elapsed(self._clock, origin, self.path), len(states))
         states = states if request.space else states.astype(np.float64)
-        self.states, self.controls = (x.reshape(len(self.times), *x.shape[2:]) for x in (states, controls))
+        self.states, self.controls = (
+            x.reshape(len(self.times), *x.shape[2:]) for x in (states, controls)
+        )
 
-    def _as_saved(self, values: np.ndarray, names: list[str], suffix: str = "") -> dict[str, np.ndarray]:
+    def _as_saved(
+        self, values: np.ndarray, names: list[str], suffix: str = ""
+    ) -> dict[str, np.ndarray]:
         """Channels shaped like `self.states`, as arrays with the file's names and axes."""
         values = values.reshape(len(self.lengths), len(self._clock), *values.shape[1:])
         for axis in self._repeated:
@@ -118,17 +149,27 @@ class ArrayRecording(Recording):
             shape, roles = self._arranged[name]
             if TIME not in roles and names is self._state_names:  # one snapshot, now extended
                 shape, roles = (0, *(size for size in shape if size > 1)), (TIME, *roles)
-            count = [size for size in shape if size != 1][roles.index(STATE)] if STATE in roles else 1
-            arrays[name + suffix] = Arrangement(shape, roles).restore(values[..., :count], self._order)
+            count = (
+                [size for size in shape if size != 1][roles.index(STATE)] if STATE in roles else 1
+            )
+            arrays[name + suffix] = Arrangement(shape, roles).restore(
+                values[..., :count], self._order
+            )
             values = values[..., count:]
         return arrays
 
-    def filled(self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def filled(
+        self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
         states = np.where(replace, states, self.states).astype(self.states.dtype)
-        arrays = self._as_saved(states, self._state_names) | self._as_saved(self.controls, self._control_names)
+        arrays = self._as_saved(states, self._state_names) | self._as_saved(
+            self.controls, self._control_names
+        )
         for suffix, values in extra.items():
             arrays |= self._as_saved(values, self._state_names, suffix)
-        others = {name: self._archive.raw(name) for name in self._archive.names if name not in arrays}
+        others = {
+            name: self._archive.raw(name) for name in self._archive.names if name not in arrays
+        }
         if self._time_name is not None:
             saved, times = others[self._time_name], self._clock[:: self._samples.step or 1]
             if saved.size != len(times) or self._request.rows:

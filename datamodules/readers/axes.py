@@ -39,7 +39,8 @@ def named_roles(axes: tuple[str, ...], time: object, space: tuple[str, ...]) -> 
     roles = tuple(known.get(plain(axis), RUN) for axis in axes)
     require(
         not roles or (len(set(roles)) == len(roles) and {TIME, *space} <= set(roles)),
-        f"--data.axes must name time and each space axis once, as in [trajectory,{','.join(['time', *space])}]",
+        "--data.axes must name time and each space axis once, "
+        f"as in [trajectory,{','.join(['time', *space])}]",
     )
     return roles
 
@@ -64,20 +65,33 @@ def arrange(
     if len(given) == len(shape):
         given = tuple(role for role, size in zip(given, shape, strict=True) if size > 1)
     roles = list(dict.fromkeys([*lengths, TIME, RUN, *given]))
-    needed = {role for role in roles if role not in (RUN, STATE) and lengths.get(role) != 1} if complete else set()
+    needed = (
+        {role for role in roles if role not in (RUN, STATE) and lengths.get(role) != 1}
+        if complete
+        else set()
+    )
     options = [
         option
         for option in itertools.permutations(roles, len(sizes))
-        if needed <= set(option) and all(lengths.get(r, s) == s for r, s in zip(option, sizes, strict=True))
+        if needed <= set(option)
+        and all(lengths.get(r, s) == s for r, s in zip(option, sizes, strict=True))
     ]
     if given:
         options = [o for o in options if o == tuple(role for role in given if role in o)]
     for a, b in (sorted(pair, key=roles.index) for pair in twins if not given):
         options = [o for o in options if a not in o or b not in o or o.index(a) < o.index(b)]
     described = ", ".join(f"{role} {length}" for role, length in lengths.items())
-    require(options, f"{path}: the shape {shape} of array {name!r} does not fit the lengths ({described})")
+    require(
+        options,
+        f"{path}: the shape {shape} of array {name!r} does not fit the lengths ({described})",
+    )
     choices = [f"[{','.join(option)}]" for option in options[:2]]
-    if alone and not given and RUN in options[0] and sizes[options[0].index(RUN)] <= MOST_COMPONENTS:
+    if (
+        alone
+        and not given
+        and RUN in options[0]
+        and sizes[options[0].index(RUN)] <= MOST_COMPONENTS
+    ):
         choices = [choices[0], choices[0].replace(RUN, STATE)]
     if len(choices) > 1:
         raise InputError(

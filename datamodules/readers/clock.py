@@ -13,7 +13,15 @@ from datamodules.errors import InputError
 from datamodules.readers import cells
 from datamodules.readers.table import Table
 
-CLOCKS = ("%H:%M:%S", "%H:%M:%S.%f", "%H:%M:%S,%f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p")
+CLOCKS = (
+    "%H:%M:%S",
+    "%H:%M:%S.%f",
+    "%H:%M:%S,%f",
+    "%H:%M",
+    "%I:%M:%S %p",
+    "%I:%M %p",
+    "%I:%M:%S.%f %p",
+)
 NUMBERED = [mark.join(("{0}", "{1}", year)) for mark in "/.-" for year in ("%Y", "%y")]
 # Ways to write a date. Only the last two can be mistaken for each other.
 ORDERS = (
@@ -50,7 +58,9 @@ class Clock:
         with suppress(ValueError):
             timed = self.epoch is not None and isinstance(value, str)
             return float(pd.Timedelta(value) / SECOND if timed else value)
-        raise InputError(f"{option} {value!r} is not a duration; give a number, or for dates '30 days'")
+        raise InputError(
+            f"{option} {value!r} is not a duration; give a number, or for dates '30 days'"
+        )
 
     def spell(self, values: np.ndarray, like: object) -> list[object]:
         """Times written as the cell `like` is."""
@@ -84,8 +94,12 @@ def read_clock(table: Table, position: int, date_format: str | None) -> Clock:
 
 def _numbered(values: np.ndarray, index: pd.Index) -> Clock:
     """Plain numbers, unless they are dates like 20240131, which do not count evenly."""
-    known = values[np.isfinite(values)] if 18000101 <= np.nanmax(values[:100], initial=0) < 22000000 else []
-    if len(known) > 1 and (known == np.round(known)).all() and np.ptp(known) > 31:
+    known = (
+        values[np.isfinite(values)]
+        if 18000101 <= np.nanmax(values[:100], initial=0) < 22000000
+        else []
+    )
+    if len(known) > 1 and np.array_equal(known, np.round(known)) and np.ptp(known) > 31:
         written = pd.Series(values, index).map("{:.0f}".format)
         stamps = pd.to_datetime(written, format="%Y%m%d", errors="coerce", utc=True)
         if stamps.notna().sum() == len(known):
@@ -97,7 +111,9 @@ def _stopwatch(written: pd.Series) -> Clock:
     """h:mm:ss or m:ss, as seconds. A clock that falls back by most of a day has passed midnight."""
     parts = written.str.replace(",", ".").str.split(":")
     seconds = parts.map(lambda p: sum(float(x or "nan") * 60**k for k, x in enumerate(p[::-1])))
-    return Clock(np.unwrap(seconds.to_numpy(), period=86400) if seconds.notna().all() else seconds.to_numpy())
+    return Clock(
+        np.unwrap(seconds.to_numpy(), period=86400) if seconds.notna().all() else seconds.to_numpy()
+    )
 
 
 def _dated(stamps: pd.Series, spelling: str | None) -> Clock:
@@ -129,7 +145,9 @@ def _in_order(written: pd.Series, forms: list[str]) -> tuple[pd.Series, str | No
         if form is None:
             break
         spelling = spelling or form
-        stamps[left.index] = pd.to_datetime(left, format=form, errors="coerce", utc=True).dt.as_unit("us")
+        stamps[left.index] = pd.to_datetime(
+            left, format=form, errors="coerce", utc=True
+        ).dt.as_unit("us")
     return stamps, spelling
 
 
@@ -142,7 +160,9 @@ def _dates(table: Table, position: int, written: pd.Series, date_format: str | N
         return _dated(iso, next(forms, "%Y-%m-%dT%H:%M:%S.%fZ"))
     options = [[date_format]] if date_format else [list(_formats(order)) for order in ORDERS]
     readings = [(iso, None), *(_in_order(written, forms) for forms in options)]
-    complete = [_dated(*reading) for reading in readings[1:] if (reading[0].notna() == wanted).all()]
+    complete = [
+        _dated(*reading) for reading in readings[1:] if (reading[0].notna() == wanted).all()
+    ]
     if not complete:
         best = max((stamps for stamps, _ in readings), key=lambda stamps: stamps.notna().sum())
         line = (best.isna() & wanted).idxmax()
@@ -154,7 +174,8 @@ def _dates(table: Table, position: int, written: pd.Series, date_format: str | N
     if differs.any():
         line = written.index[differs.argmax()]
         raise InputError(
-            f"{table.place(line, position)}: day and month cannot be told apart in {written[line]!r}; "
+            f"{table.place(line, position)}: day and month cannot be told apart in "
+            f"{written[line]!r}; "
             f"give --data.date_format '{complete[0].spelling}' or '{complete[-1].spelling}'"
         )
     return complete[0]

@@ -13,7 +13,8 @@ COMMENT = ("#", "%", "//")
 # A number, a date or a clock time, loosely: only to tell data from titles, names and units.
 VALUE = re.compile(
     r"[-+−]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([ed][-+]?\d+)?|[-+]?(inf|infinity|nan)"
-    r"|\d{1,4}[-/.:]\d{1,2}\b[-+/.:,\d tzamputc]*|(\w{3,9},? )?(\d\d?[- ])?[a-z]{3,9}[-,. \d]+\d\d\b.*",
+    r"|\d{1,4}[-/.:]\d{1,2}\b[-+/.:,\d tzamputc]*"
+    r"|(\w{3,9},? )?(\d\d?[- ])?[a-z]{3,9}[-,. \d]+\d\d\b.*",
     re.IGNORECASE,
 )
 
@@ -28,7 +29,10 @@ def cells(line: str, separator: str) -> list[str]:
     if separator == SPACES:
         line = line.replace("\t", " ").strip()
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+        return [
+            cell.strip()
+            for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        ]
     except csv.Error:  # a cell beyond the csv module's size limit: not a table's line
         return []
 
@@ -53,7 +57,9 @@ def _has_value(row: list[str], columns: list[int]) -> bool:
     return not is_comment(row) and any(k < len(row) and VALUE.fullmatch(row[k]) for k in columns)
 
 
-def by_names(rows: list[list[str]], wanted: tuple[Column, ...], separator: str | None) -> Layout | None:
+def by_names(
+    rows: list[list[str]], wanted: tuple[Column, ...], separator: str | None
+) -> Layout | None:
     """The layout in which one line has every wanted name, and data follow soon after."""
     best = None
     for line, row in enumerate(rows):
@@ -87,9 +93,13 @@ def by_shape(rows: list[list[str]], separator: str | None) -> Layout | None:
 
 def _like(row: list[str], later: list[list[str]]) -> bool:
     """Whether `row` has no words where the later rows have values, unlike a line of metadata."""
-    last = next((other for other in reversed(later) if len(other) == len(row) and _values(other)), row)
+    last = next(
+        (other for other in reversed(later) if len(other) == len(row) and _values(other)), row
+    )
     pairs = zip(row, last, strict=True)
-    return not any(cell and VALUE.fullmatch(other) and not VALUE.fullmatch(cell) for cell, other in pairs)
+    return not any(
+        cell and VALUE.fullmatch(other) and not VALUE.fullmatch(cell) for cell, other in pairs
+    )
 
 
 def _width(rows: list[list[str]], names: list[str]) -> int:
@@ -113,7 +123,7 @@ def find(lines: list[str], wanted: tuple[Column, ...]) -> tuple[str, Layout] | N
             return separator, layout
     if named:  # a single column, whose commas can only be decimal ones
         return named[0]
-    separator = next(filter(parted, SEPARATORS), None)
-    separator = separator or next((s for s in ("\t", ";", ",") if lines and s in lines[-1]), SPACES)
+    present = (s for s in ("\t", ";", ",") if lines and s in lines[-1])
+    separator = next(filter(parted, SEPARATORS), "") or next(present, SPACES)
     shaped = by_shape(tables[separator], separator)
     return (separator, shaped) if shaped else None

@@ -14,7 +14,9 @@ SNAPSHOTS = 200
 def spacing(path: Path, name: str, x: np.ndarray) -> float:
     step = float(x[-1] - x[0]) / max(1, len(x) - 1)
     even = len(x) >= 8 and step > 0 and np.abs(np.diff(x) - step).max() < 0.02 * step
-    require(even, f"{path}: the coordinate {name!r} must be 8 or more evenly spaced, increasing values")
+    require(
+        even, f"{path}: the coordinate {name!r} must be 8 or more evenly spaced, increasing values"
+    )
     return step
 
 
@@ -25,7 +27,9 @@ def repeats_end(path: Path, name: str, snapshots: np.ndarray, axis: int) -> bool
     if len(field) == 0:
         return False
     spread = field.std(tuple(range(field.ndim - 1)))
-    field = np.moveaxis(field / np.where(spread > 0, spread, 1), axis, 0).reshape(field.shape[axis], -1)
+    field = np.moveaxis(field / np.where(spread > 0, spread, 1), axis, 0).reshape(
+        field.shape[axis], -1
+    )
     (kept, inside), (dropped, _) = _roughness(field), _roughness(field[:-1])
     gap, beside = (np.linalg.norm(field[0] - field[k]) for k in (-1, 1))
     repeated = gap < 1e-3 * beside or (dropped < kept / 2 and kept > 1.5 * inside)

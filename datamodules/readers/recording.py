@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from datamodules.readers.request import check_size
 from datamodules.trajectories import Names, Trajectories
 from solvers.controls import from_samples
 
-Contents = pd.DataFrame | dict[str, np.ndarray]
+Contents: TypeAlias = pd.DataFrame | dict[str, np.ndarray]
 
 # The most rows that `--horizon` adds to a trajectory.
 MOST_AHEAD = 10_000_000
@@ -30,7 +31,9 @@ class Recording(ABC):
     periods: tuple[float, ...] = ()
 
     @abstractmethod
-    def filled(self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]) -> Contents:
+    def filled(
+        self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
+    ) -> Contents:
         """The file's contents, with `states` where `replace` is set, and `extra` by name suffix.
 
         All three have the shape of `self.states`.
@@ -40,7 +43,9 @@ class Recording(ABC):
 def elapsed(times: np.ndarray, origin: float | None, path: Path) -> np.ndarray:
     """One trajectory's increasing times, from its origin, without the jitter of their rounding."""
     if origin is not None:
-        require(origin <= times[0], f"{path}: --data.origin is after the first sample, at {times[0]:g}")
+        require(
+            origin <= times[0], f"{path}: --data.origin is after the first sample, at {times[0]:g}"
+        )
     start = 0.0 if origin is None else times[0] - origin
     return start + _evened(times)
 
@@ -53,9 +58,13 @@ def _evened(times: np.ndarray) -> np.ndarray:
     ends = np.concatenate([times[:20], times[-20:]])
     large = ends[np.abs(ends) >= 10 ** np.floor(np.log10(np.abs(ends).max()))]
     size = np.abs(large).max()
-    unit = np.spacing(np.float32(size) if (large == large.astype(np.float32)).all() and len(large) > 4 else size)
+    unit = np.spacing(
+        np.float32(size) if (large == large.astype(np.float32)).all() and len(large) > 4 else size
+    )
     for power in 10.0 ** (np.floor(np.log10(since[-1] / len(times))) - np.arange(10)):
-        if np.abs(large / power - np.round(large / power)).max() < 1e-3 and power > 1e3 * np.spacing(size):
+        if np.abs(
+            large / power - np.round(large / power)
+        ).max() < 1e-3 and power > 1e3 * np.spacing(size):
             unit = max(unit, power)
             break
     steps = np.diff(since)
@@ -64,7 +73,10 @@ def _evened(times: np.ndarray) -> np.ndarray:
     centred = counts - counts.mean()
     even = counts * (centred @ since / (centred @ centred))
     jitter = np.ptp(since - even)
-    if jitter > min(1.2 * unit + 8 * np.spacing(size), 0.4 * typical) or (np.diff(counts) < 1).any():
+    if (
+        jitter > min(1.2 * unit + 8 * np.spacing(size), 0.4 * typical)
+        or (np.diff(counts) < 1).any()
+    ):
         return since
     return even
 
@@ -72,17 +84,25 @@ def _evened(times: np.ndarray) -> np.ndarray:
 def assemble(recordings: list[Recording]) -> Trajectories:
     first = recordings[0]
     for other in recordings[1:]:
-        same = other.states.shape[1:] == first.states.shape[1:] and np.allclose(other.periods, first.periods)
+        same = other.states.shape[1:] == first.states.shape[1:] and np.allclose(
+            other.periods, first.periods
+        )
         require(same, f"{other.path}: its grid or its states differ from those of {first.path}")
     lengths = np.concatenate([recording.lengths for recording in recordings])
     longest = int(lengths.max())
-    check_size(first.path, len(lengths) * longest * (first.states[0].size + first.controls[0].size + 1))
+    check_size(
+        first.path, len(lengths) * longest * (first.states[0].size + first.controls[0].size + 1)
+    )
 
     def padded(name: str) -> torch.Tensor:
         parts = [getattr(recording, name) for recording in recordings]
         flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if (lengths == longest).all():
-            return torch.from_numpy(np.require(flat, requirements="CW").reshape(len(lengths), longest, *flat.shape[1:]))
+            return torch.from_numpy(
+                np.require(flat, requirements=["C", "W"]).reshape(
+                    len(lengths), longest, *flat.shape[1:]
+                )
+            )
         sample = np.minimum(np.arange(longest), lengths[:, None] - 1)
         values = flat[(lengths.cumsum() - lengths)[:, None] + sample]
         if name == "states":
@@ -98,8 +118,12 @@ def assemble(recordings: list[Recording]) -> Trajectories:
 def times_ahead(times: np.ndarray, horizon: float, dt: float | None, path: Path) -> np.ndarray:
     """Times that go on from the last of `times` for `horizon`, at their latest step."""
     require(0 < horizon < np.inf, f"--horizon must be positive, not {horizon:g}")
-    require(dt or len(times) > 1, f"{path}: --horizon needs two rows, or --data.dt, to know the step")
+    require(
+        dt or len(times) > 1, f"{path}: --horizon needs two rows, or --data.dt, to know the step"
+    )
     step = dt or float(np.median(np.diff(_evened(times))[-11:]))
     count = max(1, int(horizon / step + 1e-6))
-    require(count <= MOST_AHEAD, f"--horizon would add {count:,} rows, and the limit is {MOST_AHEAD:,}")
+    require(
+        count <= MOST_AHEAD, f"--horizon would add {count:,} rows, and the limit is {MOST_AHEAD:,}"
+    )
     return times[-1] + step * np.arange(1, count + 1)

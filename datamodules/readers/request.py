@@ -68,5 +68,6 @@ def locate(name: Column, names: Sequence[str], path: Path, kind: str = "column")
 def check_size(path: Path, values: int) -> None:
     require(
         values <= MOST_VALUES,
-        f"{path}: it holds about {values:,} values, and the limit is {MOST_VALUES:,}; save a part of it",
+        f"{path}: it holds about {values:,} values, and the limit is {MOST_VALUES:,}; "
+        "save a part of it",
     )

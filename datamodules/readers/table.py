@@ -50,13 +50,14 @@ class Table:
             return matches(column, self.names)[0]
         require(
             0 <= column < self.frame.shape[1],
-            f"{self.path}: there is no column {column}; positions run from 0 to {self.frame.shape[1] - 1}",
+            f"{self.path}: there is no column {column}; positions run from 0 to "
+            f"{self.frame.shape[1] - 1}",
         )
         return column
 
     def name(self, position: int) -> str:
         complete = len(self.names) >= self.frame.shape[1]
-        return complete and self.names[position].strip() or f"column{position}"
+        return (complete and self.names[position].strip()) or f"column{position}"
 
     def place(self, line: object, position: int | None = None) -> str:
         column = "" if position is None else f", column {self.name(position)!r}"
@@ -73,7 +74,9 @@ def read_table(path: Path, request: Request) -> Table:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # these libraries have many ways to say that a file is broken
-            raise InputError(f"{path}: not a readable {suffix} file; it may be truncated") from error
+            raise InputError(
+                f"{path}: not a readable {suffix} file; it may be truncated"
+            ) from error
     frame = table.frame
     if len(frame) and not pd.api.types.is_numeric_dtype(frame[0]):
         first = frame[0].astype(str).str.strip()
@@ -116,11 +119,19 @@ def _read_text(path: Path, request: Request) -> Table:
     except pd.errors.ParserError as error:
         found_at = re.search(r"(line|row) (\d+)", str(error))
         line = first_row + (int(found_at[2]) + (found_at[1] == "row") if found_at else 1)
-        cause = "a quote is never closed" if "EOF" in str(error) else "there are more cells than in the other rows"
+        cause = (
+            "a quote is never closed"
+            if "EOF" in str(error)
+            else "there are more cells than in the other rows"
+        )
         raise InputError(f"{path}, line {line}: {cause}") from error
     require(isinstance(frame.index, pd.RangeIndex), f"{path}, line {first_row + 1}: too many cells")
     frame.index += first_row + 1
-    while frame.shape[1] > 1 and not "".join(names[frame.shape[1] - 1 :]) and _blank(frame.iloc[:, -1]).all():
+    while (
+        frame.shape[1] > 1
+        and not "".join(names[frame.shape[1] - 1 :])
+        and _blank(frame.iloc[:, -1]).all()
+    ):
         frame = frame.iloc[:, :-1]
     table = Table(path, frame, names[: frame.shape[1]], separator)
     _check_short_rows(table, request)
@@ -131,14 +142,28 @@ def _read_text(path: Path, request: Request) -> Table:
 def _rows(path: Path, first_row: int) -> Iterator[BinaryIO]:
     """The file from its first data row on, with comment lines left blank, whatever they hold."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
-        start = max((end.end() for end in itertools.islice(re.finditer(rb"\r\n?|\n", raw[: 4 * HEAD_CHARACTERS]), first_row)), default=0)
+        start = max(
+            (
+                end.end()
+                for end in itertools.islice(
+                    re.finditer(rb"\r\n?|\n", raw[: 4 * HEAD_CHARACTERS]), first_row
+                )
+            ),
+            default=0,
+        )
         file.seek(start)
         commented = any(raw.find(mark, start) >= 0 for mark in (b"#", b"%"))
-        yield io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", file.read())) if commented else file
+        yield (
+            io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", file.read()))
+            if commented
+            else file
+        )
 
 
 def _blank(column: pd.Series) -> pd.Series:
-    return column.isna() if pd.api.types.is_numeric_dtype(column) else column.isna() | (column == "")
+    return (
+        column.isna() if pd.api.types.is_numeric_dtype(column) else column.isna() | (column == "")
+    )
 
 
 def _check_short_rows(table: Table, request: Request) -> None:
@@ -173,7 +198,9 @@ def _read_spreadsheet(path: Path, request: Request) -> Table:
     fallback = None
     with pd.ExcelFile(path, engine="openpyxl") as book:
         for sheet in book.sheet_names:
-            frame = book.parse(sheet, header=None, dtype=object, keep_default_na=False, na_values=[""])
+            frame = book.parse(
+                sheet, header=None, dtype=object, keep_default_na=False, na_values=[""]
+            )
             frame.index += 1
             head = frame.head(HEAD_LINES).to_numpy()
             rows = [["" if pd.isna(cell) else str(cell).strip() for cell in row] for row in head]

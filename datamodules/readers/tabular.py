@@ -20,7 +20,9 @@ LONGEST_CONTROL_GAP = 5
 
 class TableRecording(Recording):
     def __init__(self, path: Path, request: Request) -> None:
-        require(not request.space, f"{path}: --data.space needs arrays (npz, mat or HDF5), not a table")
+        require(
+            not request.space, f"{path}: --data.space needs arrays (npz, mat or HDF5), not a table"
+        )
         self.path, self._request = path, request
         self._table = table = read_table(path, request)
         self._time = None if request.time is None else table.position(request.time)
@@ -29,8 +31,13 @@ class TableRecording(Recording):
         self._run = self._run_position()
         used = [k for k in (self._time, self._run, *self._states, *self._controls) if k is not None]
         twice = next((k for k in used if used.count(k) > 1), 0)
-        require(len(set(used)) == len(used), f"{path}: column {table.name(twice)!r} is named twice in the options")
-        self.names = Names(*(tuple(map(table.name, part)) for part in (self._states, self._controls)))
+        require(
+            len(set(used)) == len(used),
+            f"{path}: column {table.name(twice)!r} is named twice in the options",
+        )
+        self.names = Names(
+            *(tuple(map(table.name, part)) for part in (self._states, self._controls))
+        )
         self._drop_empty_rows()
         self._clock = self._read_clock()
         self._collect()
@@ -42,7 +49,9 @@ class TableRecording(Recording):
         if column is None:
             return None
         absent = isinstance(column, str) and not matches(column, self._table.names)
-        return None if absent and self._request.trajectory_optional else self._table.position(column)
+        return (
+            None if absent and self._request.trajectory_optional else self._table.position(column)
+        )
 
     def _drop_empty_rows(self) -> None:
         frame = self._table.frame
@@ -50,7 +59,9 @@ class TableRecording(Recording):
         for position in frame:
             column = frame[position][empty]
             numeric = pd.api.types.is_numeric_dtype(column)
-            empty[empty] = (column.isna() if numeric else column.astype(str).fillna("").str.strip() == "").to_numpy()
+            empty[empty] = (
+                column.isna() if numeric else column.astype(str).fillna("").str.strip() == ""
+            ).to_numpy()
         frame = frame[~empty] if empty.any() else frame
         self._table.frame = frame if self._request.rows is None else frame.iloc[self._request.rows]
         require(len(self._table.frame), f"{self.path}: there are no data rows to read")
@@ -59,11 +70,15 @@ class TableRecording(Recording):
         if self._time is not None:
             return read_clock(self._table, self._time, self._request.date_format)
         runs = self._runs()
-        count = pd.Series(runs).groupby(runs).cumcount().to_numpy() if runs.any() else np.arange(len(runs))
+        count = (
+            pd.Series(runs).groupby(runs).cumcount().to_numpy()
+            if runs.any()
+            else np.arange(len(runs))
+        )
         return Clock(count * (self._request.dt or 1.0))
 
     def _runs(self) -> np.ndarray:
-        """Each row's trajectory, numbered in order of appearance. It is −1 where the cell is empty."""
+        """Each row's trajectory, numbered in order of appearance, or −1 for an empty cell."""
         if self._run is None:
             return np.zeros(len(self._table.frame), np.int8)
         column = self._table.frame[self._run]
@@ -84,10 +99,14 @@ class TableRecording(Recording):
         times, runs = self._clock.values, self._runs()
         values = self._columns(self._states + self._controls)
         count = len(self._states)
-        blank = np.isnan(values).all(1) if np.isnan(values[:, 0]).any() else np.zeros(len(values), bool)
+        blank = (
+            np.isnan(values).all(1) if np.isnan(values[:, 0]).any() else np.zeros(len(values), bool)
+        )
         for lacking, position in ((np.isnan(times), self._time), (runs < 0, self._run)):
             if (lacking & ~blank).any():
-                raise InputError(f"{self._place((lacking & ~blank).argmax(), position)}: the cell is empty")
+                raise InputError(
+                    f"{self._place((lacking & ~blank).argmax(), position)}: the cell is empty"
+                )
         rows = np.flatnonzero(~np.isnan(times) & (runs >= 0))
         in_order = (np.diff(runs) > 0) | (np.diff(runs) == 0) & (np.diff(times) > 0)
         self._twins = np.zeros((2, 0), int)
@@ -95,7 +114,11 @@ class TableRecording(Recording):
             rows = self._without_repeats(rows[np.lexsort((times[rows], runs[rows]))], runs, values)
         kept = []
         for part in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1):
-            part = self._trim(part, values) if np.isnan(values[part[0] : part[-1] + 1]).any() or not in_order.all() else part
+            part = (
+                self._trim(part, values)
+                if np.isnan(values[part[0] : part[-1] + 1]).any() or not in_order.all()
+                else part
+            )
             if len(part):
                 kept.append(part)
         require(kept, f"{self.path}: its state columns are empty")
@@ -104,10 +127,14 @@ class TableRecording(Recording):
         self._rows = np.concatenate(kept)
         self.lengths = np.array([len(part) for part in kept])
         self.times = np.concatenate([elapsed(times[part], origin, self.path) for part in kept])
-        ordered = values if len(self._rows) == len(values) and in_order.all() else values[self._rows]
+        ordered = (
+            values if len(self._rows) == len(values) and in_order.all() else values[self._rows]
+        )
         self.states, self.controls = ordered[:, :count], ordered[:, count:]
 
-    def _without_repeats(self, rows: np.ndarray, runs: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def _without_repeats(
+        self, rows: np.ndarray, runs: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
         """Merge rows that have the same time, which they may only where their values agree."""
         times = self._clock.values
         again = np.append(False, (np.diff(times[rows]) == 0) & (np.diff(runs[rows]) == 0))
@@ -123,7 +150,8 @@ class TableRecording(Recording):
                 time = self._table.frame.iloc[row, self._time or 0]
                 raise InputError(
                     f"{self._place(row)}: the time {time} is repeated from "
-                    f"{self._place(other).rsplit(', ', 1)[1]} with different values; if the file holds "
+                    f"{self._place(other).rsplit(', ', 1)[1]} with different values; "
+                    "if the file holds "
                     "several trajectories, name the column that parts them with --data.trajectory"
                 )
         return rows[~again]
@@ -144,9 +172,13 @@ class TableRecording(Recording):
             gaps = np.diff(known, prepend=-1, append=len(rows)) - 1
             if keep or len(known) < 2 or gaps.max() > LONGEST_CONTROL_GAP:
                 first = missing.argmax() if keep else np.append(0, known + 1)[gaps.argmax()]
-                raise InputError(f"{self._place(rows[first], position)}: the control is missing; fill it in")
+                raise InputError(
+                    f"{self._place(rows[first], position)}: the control is missing; fill it in"
+                )
             times = self._clock.values[rows]
-            values[rows[missing], column] = _bridge(times[known], values[rows[known], column], times[missing])
+            values[rows[missing], column] = _bridge(
+                times[known], values[rows[known], column], times[missing]
+            )
         return rows
 
     def _extend(self, horizon: float) -> None:
@@ -170,7 +202,9 @@ class TableRecording(Recording):
         self._clock = Clock(np.concatenate(times), clock.epoch, clock.spelling)
         self._collect()
 
-    def filled(self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]) -> pd.DataFrame:
+    def filled(
+        self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
+    ) -> pd.DataFrame:
         table = self._table
         frame = table.frame.reset_index(drop=True)
         names = [table.name(k) if table.names else k for k in frame]
@@ -183,7 +217,9 @@ class TableRecording(Recording):
 
         for index, position in enumerate(self._states):
             given = cells.parse(table, position)
-            frame[position] = np.where(by_row(replace[:, index], False), by_row(states[:, index], math.nan), given)
+            frame[position] = np.where(
+                by_row(replace[:, index], False), by_row(states[:, index], math.nan), given
+            )
             for suffix, values in extra.items():
                 frame[len(names)] = by_row(values[:, index], math.nan)
                 names.append(table.name(position) + suffix if table.names else len(names))

@@ -26,14 +26,18 @@ def check_output(path: Path, inputs: Iterable[str | Path], formats: Iterable[str
     for other in map(Path, inputs):
         clash = path.exists() and other.exists() and path.samefile(other)
         require(not clash, f"the output {path} is also an input; choose another name")
-    require(path.suffix.lower() in formats, f"the output {path} must end in one of {', '.join(formats)}")
+    require(
+        path.suffix.lower() in formats, f"the output {path} must end in one of {', '.join(formats)}"
+    )
 
 
 def write(contents: Contents, path: Path) -> None:
     suffix = path.suffix.lower()
     with replacing(path) as temporary:
         if suffix in archive.SUFFIXES:
-            _write_arrays(contents if isinstance(contents, dict) else _as_arrays(contents), temporary)
+            _write_arrays(
+                contents if isinstance(contents, dict) else _as_arrays(contents), temporary
+            )
             return
         frame = _as_table(contents, path) if isinstance(contents, dict) else contents
         if suffix in TEXT:
@@ -50,7 +54,7 @@ def _has_header(frame: pd.DataFrame) -> bool:
 
 
 def _typed(frame: pd.DataFrame) -> pd.DataFrame:
-    """With text columns as numbers where that loses nothing, for formats that tell the two apart."""
+    """With text columns as numbers where that loses nothing, for formats that have types."""
     known, frame = frame.attrs.get("numbers", {}), frame.copy()
     frame.attrs = {}
     for position in range(frame.shape[1]):
@@ -74,10 +78,18 @@ def _write_text(frame: pd.DataFrame, path: Path, separator: str) -> None:
         column = frame.iloc[:, position]
         if pd.api.types.is_string_dtype(column) or column.dtype == object:
             text = column.astype(str).fillna("")
-            if position in known and np.isfinite(known[position]).any() and text.str.contains(",").any():
+            if (
+                position in known
+                and np.isfinite(known[position]).any()
+                and text.str.contains(",").any()
+            ):
                 frame.isetitem(position, known[position])  # one decimal mark in the whole file
             else:
-                risky = text.map(lambda cell: bool(re.match(FORMULA, cell))) if text.str.match(r"\s*[-+=@]").any() else False
+                risky = (
+                    text.map(lambda cell: bool(re.match(FORMULA, cell)))
+                    if text.str.match(r"\s*[-+=@]").any()
+                    else False
+                )
                 frame.isetitem(position, text.where(~np.broadcast_to(risky, len(text)), "'" + text))
     frame.to_csv(path, sep=separator, index=False, header=_has_header(frame))
 
@@ -96,15 +108,21 @@ def _write_spreadsheet(frame: pd.DataFrame, path: Path) -> None:
 
 def _as_arrays(frame: pd.DataFrame) -> dict[str, np.ndarray]:
     return {
-        str(name): column.to_numpy() if pd.api.types.is_numeric_dtype(column) else column.astype(str).fillna("").to_numpy(str)
+        str(name): column.to_numpy()
+        if pd.api.types.is_numeric_dtype(column)
+        else column.astype(str).fillna("").to_numpy(str)
         for name, column in _typed(frame).items()
     }
 
 
 def _as_table(arrays: dict[str, np.ndarray], path: Path) -> pd.DataFrame:
     columns = {name: values.squeeze() for name, values in arrays.items() if values.size > 1}
-    if len({values.shape for values in columns.values()}) > 1 or any(v.ndim > 1 for v in columns.values()):
-        raise InputError(f"{path}: these arrays do not form a table; end the output in .npz, .mat or .h5")
+    if len({values.shape for values in columns.values()}) > 1 or any(
+        v.ndim > 1 for v in columns.values()
+    ):
+        raise InputError(
+            f"{path}: these arrays do not form a table; end the output in .npz, .mat or .h5"
+        )
     return pd.DataFrame(columns)
 
 

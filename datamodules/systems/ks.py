@@ -34,4 +34,6 @@ class KuramotoSivashinsky(PartialSystem):
         return torch.sin(x[0] / 16)
 
     def signal(self, random: Random) -> Control:
-        return grf_control(random, 1, duration=self.duration, length_scale=0.2, scale=0.25, mean=2.0, bound=0.8)
+        return grf_control(
+            random, 1, duration=self.duration, length_scale=0.2, scale=0.25, mean=2.0, bound=0.8
+        )

@@ -29,4 +29,6 @@ class Lorenz(ControlledSystem):
         return march(self.rate, y, steps, y.new_full((*steps.shape, 4, 1), 28.0))[:, -1]
 
     def control(self, random: Random) -> Control:
-        return grf_control(random, 1, duration=self.duration, length_scale=0.5, scale=2.0, mean=28.0)
+        return grf_control(
+            random, 1, duration=self.duration, length_scale=0.5, scale=2.0, mean=28.0
+        )

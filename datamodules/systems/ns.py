@@ -4,7 +4,6 @@ The forcing is a random profile plus a random signal, each a tenth as strong as 
 flow 32 × 32 points cannot resolve.
 """
 
-
 from torch import Tensor
 
 from datamodules.grf import grf_control, grf_profile

@@ -36,7 +36,9 @@ def with_midpoints(flow: Flow, doublings: int, data: Trajectories) -> Trajectori
     first, second = (part.flatten(0, 1) for part in (data.states[:, :-1], data.states[:, 1:]))
     paths = torch.cat(
         [
-            flow.rollout(first[rows].double(), intervals[rows], data.control.take(owner[rows])).to(first.dtype)
+            flow.rollout(first[rows].double(), intervals[rows], data.control.take(owner[rows])).to(
+                first.dtype
+            )
             for rows in torch.arange(len(first)).split(max(1, BLOCK // first[0].numel()))
         ]
     )
@@ -99,7 +101,9 @@ class Augmentation(Callback):
             self._use(self.doublings, self.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("doublings", "weights", "_before", "_rounds")}
+        return {
+            name: getattr(self, name) for name in ("doublings", "weights", "_before", "_rounds")
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)

@@ -25,13 +25,10 @@ class Checkpoints(Checkpoint):
         self.folder = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints"
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run:
-            return
         trainer.save_checkpoint(self.folder / "last.ckpt")
         schedule = self.model.schedule
         if schedule.epoch == 0 and schedule.record[-1][2]:
             trainer.save_checkpoint(self.best_path, weights_only=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.fast_dev_run:
-            trainer.save_checkpoint(self.best_path, weights_only=True)
+        trainer.save_checkpoint(self.best_path, weights_only=True)

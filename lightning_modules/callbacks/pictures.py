@@ -36,17 +36,29 @@ class Pictures(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = self.model
         for board in self._boards(trainer):
-            board.log_hyperparams(dict(model.hparams), {"val/best": model.schedule.best.error}, trainer.global_step)
-            board.experiment.add_text("summary", "    " + "\n    ".join(model.summary()), trainer.global_step)
+            board.log_hyperparams(
+                dict(model.hparams), {"val/best": model.schedule.best.error}, trainer.global_step
+            )
+            board.experiment.add_text(
+                "summary", "    " + "\n    ".join(model.summary()), trainer.global_step
+            )
         if self._boards(trainer):
             rows = evenly(len(model.validation_set), figures.MOST_TRAJECTORIES)
-            shown = figures.comparison(model.validation_set.take(rows), model.validation_forecast[rows])
+            shown = figures.comparison(
+                model.validation_set.take(rows), model.validation_forecast[rows]
+            )
             self._add(trainer, "val/prediction", shown)
             for tag, figure in model.figures().items():
                 self._add(trainer, tag, figure)
 
     def on_test_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if batch_idx == 0 and batch is not None and self._boards(trainer):
             self._add(trainer, "test/prediction", figures.comparison(batch, outputs))

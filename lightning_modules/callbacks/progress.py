@@ -6,18 +6,21 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
+from lightning_modules.callbacks.schedule import Schedule
+
 
 class Progress(TQDMProgressBar):
-    def __init__(self) -> None:
+    def __init__(self, schedule: Schedule) -> None:
         super().__init__(refresh_rate=20)
+        self._schedule = schedule
 
     def init_validation_tqdm(self) -> Tqdm:
         return Tqdm(disable=True)
 
     def on_train_epoch_start(self, trainer: Trainer, *args: Any) -> None:
         super().on_train_epoch_start(trainer, *args)
-        schedule = trainer.lightning_module.schedule
-        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch}, {schedule.stage.name}{schedule.suffix}")  # type: ignore[union-attr]
+        stage = self._schedule.stage.name + self._schedule.suffix
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch}, {stage}")
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         return {name: f"{value:.3g}" for name, value in trainer.progress_bar_metrics.items()}

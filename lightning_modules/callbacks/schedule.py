@@ -52,7 +52,8 @@ class Schedule(Callback):
         return {name: value.detach().clone() for name, value in self.model.state_dict().items()}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trainer.reload_dataloaders_every_n_epochs = 1  # stages differ in length
+        # Stages differ in length.
+        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def start(self) -> None:
         """Make the plan, and enter its first stage unless a checkpoint has said where we are."""
@@ -78,12 +79,22 @@ class Schedule(Callback):
         stage, score = self.stage, self.model.epoch_score()
         broken = not all(bool(p.isfinite().all()) for p in self.model.parameters())
         if broken:
-            self.model.print(f"The {stage.name} stage turned NaN; going back to the last good state.")
+            self.model.print(
+                f"The {stage.name} stage turned NaN; going back to the last good state."
+            )
         self.epoch, self.stale = self.epoch + 1, self.stale + 1
-        if not broken and score.error < self.stage_best.error * (1 + stage.leeway * score.whiteness):
-            progress = score.error < 0.98 * self.stage_best.error or (stage.leeway and score.whiteness > NOISE)
+        if not broken and score.error < self.stage_best.error * (
+            1 + stage.leeway * score.whiteness
+        ):
+            progress = score.error < 0.98 * self.stage_best.error or (
+                stage.leeway and score.whiteness > NOISE
+            )
             self.stale = 0 if progress else self.stale
-            self.stage_best, self.stage_weights, self.stage_epoch = score, self.weights(), self.epoch - 1
+            self.stage_best, self.stage_weights, self.stage_epoch = (
+                score,
+                self.weights(),
+                self.epoch - 1,
+            )
         ended = self.epoch >= stage.epochs or self.stale >= stage.patience
         if broken or ended or score.error <= stage.goal:
             self._judge()
@@ -93,11 +104,16 @@ class Schedule(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Deliver the best so far, also when `max_epochs` or the user has cut the fit short."""
-        if not self.finished and not (self.stage_weights or self.best_weights):  # cut in its first epoch
+        if not self.finished and not (
+            self.stage_weights or self.best_weights
+        ):  # cut in its first epoch
             self.stage_best, self.stage_weights = self.model.score(), self.weights()
         if not self.finished and self.stage_weights:
             self._judge()
-        require(self.best_weights, "the fit found no model with finite weights; try a lower --model.learning_rate")
+        require(
+            self.best_weights,
+            "the fit found no model with finite weights; try a lower --model.learning_rate",
+        )
         self.model.load_state_dict(self.best_weights)
         self.model.deliver()
 
@@ -105,7 +121,11 @@ class Schedule(Callback):
         stage, score = self.stage, self.stage_best
         kept = bool(self.stage_weights) and score.error < stage.bar(self.best)
         if kept:
-            self.best, self.best_weights, self.best_epoch = score, self.stage_weights, self.stage_epoch
+            self.best, self.best_weights, self.best_epoch = (
+                score,
+                self.stage_weights,
+                self.stage_epoch,
+            )
             self.model.note_best(score)
         self.record.append((stage.name + self.suffix, score.error, kept))
         if weights := self.stage_weights or self.best_weights:
@@ -127,7 +147,17 @@ class Schedule(Callback):
             self.model.trainer.should_stop = True
 
     def state_dict(self) -> dict[str, Any]:
-        plain = ("index", "epoch", "stale", "best_epoch", "stage_epoch", "suffix", "record", "best_weights", "stage_weights")
+        plain = (
+            "index",
+            "epoch",
+            "stale",
+            "best_epoch",
+            "stage_epoch",
+            "suffix",
+            "record",
+            "best_weights",
+            "stage_weights",
+        )
         scores = {"best": tuple(self.best), "stage_best": tuple(self.stage_best)}
         return {name: getattr(self, name) for name in plain} | scores
 

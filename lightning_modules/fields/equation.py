@@ -17,6 +17,8 @@ def coefficients(field: Field) -> Tensor:
 def right_hand_sides(field: Field, names: Sequence[str], scale: Tensor | float = 1.0) -> list[str]:
     """One for each output, such as '-0.1 x^3 + 2 y^3 + network'. `scale` multiplies the rates."""
 
+    names = [*names, *(f"{kind}({names[k]})" for kind in ("sin", "cos") for k in field.angles)]
+
     def factor(place: int, power: int) -> str:
         offset, name = float(field.offset[place]), names[place]
         name = f"[{name}]" if " " in name else name
@@ -24,7 +26,9 @@ def right_hand_sides(field: Field, names: Sequence[str], scale: Tensor | float =
         return base if power == 1 else f"{base}^{power}"
 
     sides = []
-    for column, network in zip((coefficients(field) * scale).T.tolist(), field.network_scale, strict=True):
+    for column, network in zip(
+        (coefficients(field) * scale).T.tolist(), field.network_scale, strict=True
+    ):
         parts = [
             " ".join([f"{value:.6g}", *(factor(*item) for item in Counter(term).items())])
             for value, term in zip(column, field.terms, strict=True)

@@ -11,12 +11,18 @@ from lightning_modules.fields.library import Term
 FAR_FROM_ZERO = 20
 
 
+def with_angles(inputs: Tensor, angles: Sequence[int]) -> Tensor:
+    turning = inputs[..., list(angles)]
+    return torch.cat([inputs, turning.sin(), turning.cos()], -1)
+
+
 class Field(nn.Module):
     """Maps inputs (..., inputs) to rates (..., outputs).
 
     `terms` is the library. Which of them are in use, and whether the network is, are values like
     any weight, so the module's structure stays fixed while a fit changes its mind. The network
-    sees the inputs listed in `seen`, which are all of them by default.
+    sees the inputs listed in `seen`, which are all of them by default. The sines and then the
+    cosines of the inputs listed in `angles` count as further inputs, after the given ones.
     """
 
     spread: Tensor  # the inputs' standard deviation
@@ -32,9 +38,18 @@ class Field(nn.Module):
     _active: Tensor
     _active_factors: Tensor
 
-    def __init__(self, inputs: int, outputs: int, terms: Sequence[Term], network: nn.Module | None, seen: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        terms: Sequence[Term],
+        network: nn.Module | None,
+        seen: Sequence[int] | None = None,
+        angles: Sequence[int] = (),
+    ) -> None:
         super().__init__()
-        self.terms, self.network = list(terms), network
+        self.terms, self.network, self.angles = list(terms), network, list(angles)
+        inputs += 2 * len(angles)
         self.seen = list(range(inputs) if seen is None else seen)
         self.coefficients = nn.Parameter(torch.zeros(len(terms), outputs))
         for name, values in {
@@ -49,8 +64,12 @@ class Field(nn.Module):
         }.items():
             self.register_buffer(name, values)
         degree = max([1, *map(len, terms)])
-        padded = [[*term, *[inputs] * (degree - len(term))] for term in terms]  # with the constant 1
-        self.register_buffer("factors", torch.tensor(padded).long().view(-1, degree), persistent=False)
+        padded = [
+            [*term, *[inputs] * (degree - len(term))] for term in terms
+        ]  # with the constant 1
+        self.register_buffer(
+            "factors", torch.tensor(padded).long().view(-1, degree), persistent=False
+        )
         self.register_buffer("adjustable", torch.ones_like(self.mask), persistent=False)
         self.double()
         self.register_load_state_dict_post_hook(Field._refresh)
@@ -63,16 +82,22 @@ class Field(nn.Module):
         self.register_buffer("_active_factors", self.factors[active, :degree], persistent=False)
         self.uses_network = self.network is not None and bool(self.network_scale.any())
 
+    def _expanded(self, inputs: Tensor) -> Tensor:
+        return with_angles(inputs, self.angles) if self.angles else inputs
+
     @torch.no_grad()
     def standardise(self, inputs: Tensor, rate_scale: Tensor) -> None:
         """Take the scaling from a table of inputs, so that no unit matters."""
+        inputs = self._expanded(inputs)
         centre, spread = inputs.mean(0), inputs.std(0, correction=0)
         constant = spread <= 1e-12 * centre.abs()
         spread = torch.where(constant, torch.where(centre == 0, 1, centre.abs()), spread)
         # A short transient hardly shows in the deviation, but the network has to cover it.
         self.reach.copy_(spread.maximum((inputs - centre).abs().amax(0) / 3))
         digit = 10 ** spread.log10().floor()  # a round offset keeps the equation readable
-        offset = torch.where(centre.abs() > FAR_FROM_ZERO * self.reach, (centre / digit).round() * digit, 0)
+        offset = torch.where(
+            centre.abs() > FAR_FROM_ZERO * self.reach, (centre / digit).round() * digit, 0
+        )
         offset = torch.where(constant, centre, offset)
         self.centre.copy_(centre)
         self.spread.copy_(spread)
@@ -94,7 +119,9 @@ class Field(nn.Module):
 
     def monomials(self, inputs: Tensor, factors: Tensor | None = None) -> Tensor:
         """The values of the library's terms, or of those with these `factors`."""
-        scaled = nn.functional.pad((inputs - self.offset) / self.size, (0, 1), value=1.0)
+        scaled = nn.functional.pad(
+            (self._expanded(inputs) - self.offset) / self.size, (0, 1), value=1.0
+        )
         first, *others = (self.factors if factors is None else factors).unbind(1)
         flat = scaled.reshape(-1, scaled.shape[-1]).T.contiguous()
         product = flat.index_select(0, first)
@@ -108,6 +135,7 @@ class Field(nn.Module):
 
     def network_inputs(self, inputs: Tensor) -> Tensor:
         """Scaled, from all of the inputs or from just those that the network sees."""
+        inputs = self._expanded(inputs)
         if len(self.seen) == len(self.centre):
             return (inputs - self.centre) / self.reach
         inputs = inputs if inputs.shape[-1] == len(self.seen) else inputs[..., self.seen]
@@ -127,8 +155,10 @@ class Field(nn.Module):
 
     @torch.no_grad()
     def network_share(self, inputs: Tensor) -> float:
-        """The network's RMS as a share of the two parts' together, for the largest over the rates."""
+        """The network's RMS over the sum of the two parts', for the rate where it is largest."""
         if not self.uses_network:
             return 0.0
-        network, polynomial = (part(inputs).norm(dim=0) for part in (self.residual, self.polynomial))
+        network, polynomial = (
+            part(inputs).norm(dim=0) for part in (self.residual, self.polynomial)
+        )
         return float((network / (network + polynomial).clamp(min=1e-300)).max())

@@ -15,7 +15,11 @@ MOST_TERMS_OF_HIGH_DEGREE = 130
 
 def monomials(inputs: int, degree: int) -> list[Term]:
     places = range(inputs)
-    return [list(term) for k in range(degree + 1) for term in itertools.combinations_with_replacement(places, k)]
+    return [
+        list(term)
+        for k in range(degree + 1)
+        for term in itertools.combinations_with_replacement(places, k)
+    ]
 
 
 def ordinary_terms(inputs: int) -> list[Term]:

@@ -39,4 +39,6 @@ def user_network(class_path: str, inputs: int, outputs: int) -> nn.Module:
     try:
         return user_class(class_path)(inputs, outputs)
     except TypeError as error:
-        raise InputError(f"--model.field {class_path!r} must take (inputs, outputs): {error}") from error
+        raise InputError(
+            f"--model.field {class_path!r} must take (inputs, outputs): {error}"
+        ) from error

@@ -32,4 +32,4 @@ class Order(nn.Module):
     def set(self, alpha: Tensor) -> None:
         """Move the output's bias so that the network gives `alpha`."""
         self.whole.copy_(alpha >= 1)
-        self.output.bias += torch.where(self.whole, START, alpha).logit() - self._logit()
+        self.output.bias.add_(torch.where(self.whole, START, alpha).logit() - self._logit())

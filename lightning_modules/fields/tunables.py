@@ -22,7 +22,7 @@ class Tunables:
         if network and field.network is not None and field.uses_network:
             named = [item for item in field.network.named_parameters() if item[1].requires_grad]
             room = MOST_WEIGHTS
-            for name, weight in sorted(named[::-1], key=lambda item: item[1].numel()):
+            for name, weight in sorted(named, key=lambda item: item[1].numel()):
                 if weight.numel() <= room:
                     self._weights[name] = weight
                     room -= weight.numel()
@@ -69,6 +69,9 @@ class Tunables:
 def input_jacobian(field: Field, inputs: Tensor, count: int) -> Tensor:
     """The rates' derivatives in the first `count` inputs: (rows, outputs, count)."""
     steps = 1e-5 * field.spread[:count]
-    moves = torch.eye(count, inputs.shape[-1], dtype=inputs.dtype, device=inputs.device) * steps[:, None]
+    moves = (
+        torch.eye(count, inputs.shape[-1], dtype=inputs.dtype, device=inputs.device)
+        * steps[:, None]
+    )
     slopes = [(field(inputs + move) - field(inputs - move)) for move in moves]
     return torch.stack(slopes, -1) / (2 * steps)

@@ -13,7 +13,11 @@ FEWEST_TO_JUDGE = 6
 
 @torch.no_grad()
 def fit_start(
-    simulate: Callable[[Tensor], Tensor], guess: Tensor, truth: Tensor, spread: Tensor, iterations: int = 6
+    simulate: Callable[[Tensor], Tensor],
+    guess: Tensor,
+    truth: Tensor,
+    spread: Tensor,
+    iterations: int = 6,
 ) -> tuple[Tensor, Tensor]:
     """Gauss-Newton on each trajectory's start. Returns the starts and their simulated paths.
 
@@ -28,12 +32,16 @@ def fit_start(
     for _ in range(iterations):
         trial = start + step * spread
         paths = simulate(trial + nudges[:, None] * spread)
-        errors = torch.where(seen, (paths[..., :observed] - truth) / spread[:observed], 0).flatten(2)
+        errors = torch.where(seen, (paths[..., :observed] - truth) / spread[:observed], 0).flatten(
+            2
+        )
         loss = errors[0].square().sum(1).nan_to_num(torch.inf)
         better = loss < best
         settled = (loss - best).abs() <= 1e-3 * loss
         start, best = torch.where(better[:, None], trial, start), torch.where(better, loss, best)
-        chosen = paths[0] if chosen is None else torch.where(better[:, None, None], paths[0], chosen)
+        chosen = (
+            paths[0] if chosen is None else torch.where(better[:, None, None], paths[0], chosen)
+        )
         slopes = ((errors[1:] - errors[0]) / 1e-5).nan_to_num(0, 0, 0).permute(1, 2, 0)
         gram = slopes.mT @ slopes + 1e-9 * torch.eye(count, dtype=guess.dtype, device=guess.device)
         newton = -torch.linalg.solve_ex(gram, slopes.mT @ errors[0, ..., None]).result[..., 0]

@@ -178,7 +178,9 @@ def minimise(
             trial = math.inf
             if step.isfinite().all():
                 problem.assign(vector + step)
-                problem.local = local - normal.local @ torch.cat([step, step.new_ones(1)]) / (1 + damping)
+                problem.local = local - normal.local @ torch.cat([step, step.new_ones(1)]) / (
+                    1 + damping
+                )
                 trial = objective(vector + step)
             if trial <= loss:
                 break

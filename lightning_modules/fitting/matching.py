@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,13 +29,13 @@ class Samples(NamedTuple):
     rates: Tensor
     weights: Tensor
 
-    def take(self, rows: Tensor | slice) -> Self:
-        return self._make(part[rows] for part in self)
+    def take(self, rows: Tensor | slice) -> "Samples":
+        return Samples(*(part[rows] for part in self))
 
-    def blocks(self, size: int) -> Iterable[Self]:
+    def blocks(self, size: int) -> Iterable["Samples"]:
         return (self.take(slice(start, start + size)) for start in range(0, len(self.inputs), size))
 
-    def draw(self, count: int, generator: torch.Generator) -> Self:
+    def draw(self, count: int, generator: torch.Generator) -> "Samples":
         if count >= len(self.inputs):
             return self
         return self.take(torch.randperm(len(self.inputs), generator=generator)[:count])
@@ -88,11 +88,15 @@ def linear_candidate(field: Field, grams: Tensor) -> Tensor:
     return table * (table.abs() > ROUNDING**0.5)
 
 
-def candidates(field: Field, grams: Tensor, rows: int, prices: tuple[float, ...] = PRICES) -> list[Tensor]:
+def candidates(
+    field: Field, grams: Tensor, rows: int, prices: tuple[float, ...] = PRICES
+) -> list[Tensor]:
     """Distinct tables of coefficients, the sparsest first."""
     most = max(2, rows // 4)
     found = [subsets(g[:-1, :-1], g[:-1, -1], float(g[-1, -1]), field.terms, most) for g in grams]
-    linear = [[s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found]
+    linear = [
+        [s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found
+    ]
     least = math.log(rows) / rows
     choices = [(found, max(price, least)) for price in prices]
     choices += [(linear, max(prices[-1], least))] if len(prices) > 1 else []

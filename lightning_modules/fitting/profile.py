@@ -47,7 +47,11 @@ class Profile:
         normal = problem.normal()
         gram = normal.gram + torch.diag(self._ridge * problem.network_part().double())
         scale = gram.diagonal().sqrt().clamp(min=1e-150)
-        self._covariance = torch.linalg.pinv(gram / scale / scale[:, None], rtol=1e-14, hermitian=True) / scale / scale[:, None]
+        self._covariance = (
+            torch.linalg.pinv(gram / scale / scale[:, None], rtol=1e-14, hermitian=True)
+            / scale
+            / scale[:, None]
+        )
         self._local_gain = normal.local[..., :-1]
         fitted = float((self._covariance * normal.gram).sum()) + problem.local.numel()
         freedom = max(3.0, effective_count(problem) * (1 - fitted / problem.count))
@@ -57,7 +61,16 @@ class Profile:
 
     def _refit(self, iterations: int) -> float:
         problem = self.problem
-        run(minimise(problem, iterations, tolerance=precision(problem), ridge=self._ridge, anchor=self._anchor, damping=1e-9))
+        run(
+            minimise(
+                problem,
+                iterations,
+                tolerance=precision(problem),
+                ridge=self._ridge,
+                anchor=self._anchor,
+                damping=1e-9,
+            )
+        )
         moved = (problem.vector() - self._anchor)[problem.network_part()]
         return problem.loss() + self._ridge * float(moved.square().sum())
 
@@ -87,7 +100,9 @@ class Profile:
         curve = [(float(self._centre[0][place]), 0.0)]
         low, high = (self._edge(index, bound, curve) for bound in (LOWEST_ORDER, 1.0))
         estimate = self.estimate[index]
-        return Interval(min(low, estimate - RESOLUTION), min(1.0, max(high, estimate + RESOLUTION)), curve)
+        return Interval(
+            min(low, estimate - RESOLUTION), min(1.0, max(high, estimate + RESOLUTION)), curve
+        )
 
     def _edge(self, index: int, bound: float, curve: list[tuple[float, float]]) -> float:
         """Walk from the best order towards `bound`, until the excess loss reaches the limit."""
@@ -108,7 +123,10 @@ class Profile:
             reach = min(reach, inside + LONGEST_STEP, abs(bound - centre))
             move = side * (reach - inside)
             trials = []
-            for share in (1, 0):  # along the valley as it has run so far, or else straight across
+            for share in (
+                1.0,
+                0.0,
+            ):  # along the valley as it has run so far, or else straight across
                 trial = vector + share * move * direction
                 trial[place] = centre + side * reach
                 problem.assign(trial.clamp(*self._bounds))
@@ -122,7 +140,10 @@ class Profile:
             curve.append((centre + side * reach, excess))
             root = math.sqrt(max(excess, 0.0))
             if root <= 1:
-                direction, local_direction = (problem.vector() - vector) / move, (problem.local - local) / move
+                direction, local_direction = (
+                    (problem.vector() - vector) / move,
+                    (problem.local - local) / move,
+                )
                 vector, local, inside, height = problem.vector(), problem.local, reach, root
             else:
                 outside = (reach, root)

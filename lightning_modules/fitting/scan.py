@@ -1,4 +1,4 @@
-"""A start without simulation: scan α, fitting  y = y0 + direct · u + I^α f(y, u)  by least squares."""
+"""A start without simulation: for each α, least squares on  y = y0 + direct · u + I^α f(y, u)."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,9 @@ class Scan:
     def _integrals(self, alpha: float) -> Tensor:
         if alpha not in self._known:
             values = self.basis.monomials(self.inputs(alpha))[:, :, None]
-            integral = integrate(Memory(self.problem.mesh, values.new_tensor(alpha)), values)[:, :, 0]
+            integral = integrate(Memory(self.problem.mesh, values.new_tensor(alpha)), values)[
+                :, :, 0
+            ]
             self._known[alpha] = self.problem.at_samples(pad(integral, (0, 0, 0, 0, 1, 0)))
         return self._known[alpha]
 
@@ -47,10 +49,16 @@ class Scan:
         mesh = problem.mesh.cpu().numpy() ** alpha
         paths = np.empty((len(mesh), len(problem.data), problem.flow.states))
         centre = self.basis.centre.tolist()
-        for row, (times, states) in enumerate(zip(problem.times.cpu().numpy(), problem.data.states.cpu().numpy(), strict=True)):
+        for row, (times, states) in enumerate(
+            zip(problem.times.cpu().numpy(), problem.data.states.cpu().numpy(), strict=True)
+        ):
             for state, values in enumerate(states.T):
                 seen = np.isfinite(values)
-                paths[:, row, state] = np.interp(mesh, times[seen] ** alpha, values[seen]) if seen.any() else centre[state]
+                paths[:, row, state] = (
+                    np.interp(mesh, times[seen] ** alpha, values[seen])
+                    if seen.any()
+                    else centre[state]
+                )
         return torch.cat([torch.from_numpy(paths).to(problem.drive), problem.drive], -1)
 
     def fit(self, alpha: float, terms: Tensor, direct: Tensor) -> Start:
@@ -69,7 +77,9 @@ class Scan:
             means = (table * weights**2).sum(1) / (weights**2).sum(1).clamp(min=1e-300)
             centred = ((table - means[:, None]) * weights).flatten(0, 1)
             norms = centred[:, :-1].norm(dim=0).clamp(min=1e-300)
-            solution = torch.linalg.pinv(centred[:, :-1] / norms, rtol=1e-7) @ centred[:, -1] / norms
+            solution = (
+                torch.linalg.pinv(centred[:, :-1] / norms, rtol=1e-7) @ centred[:, -1] / norms
+            )
             loss += float((centred[:, :-1] @ solution - centred[:, -1]).square().sum())
             parts = solution.split([columns[0].shape[-1], columns[1].shape[-1]])
             coefficients[terms[:, state], state], gain[state, direct[state]] = parts
@@ -89,10 +99,17 @@ class Scan:
     def take_best(self, degree: int, direct: bool) -> Start:
         """Leave the model at the start, with every term up to `degree`, that simulates best."""
         low = self.basis.mask.new_tensor([len(term) <= degree for term in self.basis.terms])
-        terms, gains = low[:, None].expand_as(self.basis.mask), torch.full_like(self.problem.flow.has_direct, direct)
-        starts = sorted((self.fit(alpha, terms, gains) for alpha in ORDERS), key=lambda start: start.loss)
+        terms, gains = (
+            low[:, None].expand_as(self.basis.mask),
+            torch.full_like(self.problem.flow.has_direct, direct),
+        )
+        starts = sorted(
+            (self.fit(alpha, terms, gains) for alpha in ORDERS), key=lambda start: start.loss
+        )
         # At a low order the integral is nearly its integrand, which flatters the least squares.
-        return self._take_closest(starts[:CHECKED] + [s for s in starts[CHECKED:] if s.alpha in ALWAYS_CHECKED])
+        return self._take_closest(
+            starts[:CHECKED] + [s for s in starts[CHECKED:] if s.alpha in ALWAYS_CHECKED]
+        )
 
     def take_order(self, alpha: float) -> Start:
         """Leave the model at the start for this order, with the terms that it has now."""
@@ -102,8 +119,11 @@ class Scan:
         problem, tried = self.problem, []
         first = problem.truth[:, 0] / problem.flow.spread
         for start in starts:
-            # Errors of quadrature in the first step end up in the fitted start, so try the sample too.
-            sampled = start._replace(local=torch.where(problem.weights[:, 0] > 0, first, start.local))
+            # Errors of quadrature in the first step end up in the fitted start, so try the sample
+            # too.
+            sampled = start._replace(
+                local=torch.where(problem.weights[:, 0] > 0, first, start.local)
+            )
             for option in [start] if start.gain.any() else [start, sampled]:
                 self.take(option)
                 tried.append(option._replace(loss=problem.loss()))

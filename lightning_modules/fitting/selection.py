@@ -42,13 +42,16 @@ class _Search:
         self.usable = gram.diagonal() > 1e-20 * gram.diagonal().max(initial=0)
         self.gram, self.moment = gram / np.outer(self.norms, self.norms), moment / self.norms
         self.gram *= np.outer(self.usable, self.usable)
-        # Rounding can leave the matrix indefinite. This much on the diagonal makes every set solvable.
+        # Rounding can leave the matrix indefinite. This much on the diagonal makes every set
+        # solvable.
         self.jitter = 2e-15 - 2 * min(0.0, np.linalg.eigvalsh(self.gram).min(initial=0))
         self.total = total
 
     def solve(self, columns: list[int]) -> tuple[np.ndarray, np.ndarray, float]:
         matrix = self.gram[np.ix_(columns, columns)] + self.jitter * np.eye(len(columns))
-        solved = np.linalg.solve(matrix, np.column_stack([np.eye(len(columns)), self.moment[columns]]))
+        solved = np.linalg.solve(
+            matrix, np.column_stack([np.eye(len(columns)), self.moment[columns]])
+        )
         values = solved[:, -1]
         return solved[:, :-1], values, max(0.0, self.total - values @ self.moment[columns])
 
@@ -90,17 +93,27 @@ class _Search:
         return [columns for _, columns in best.values()]
 
 
-def subsets(gram: Tensor, moment: Tensor, total: float, terms: Sequence[Term], most: int) -> list[Subset]:
+def subsets(
+    gram: Tensor, moment: Tensor, total: float, terms: Sequence[Term], most: int
+) -> list[Subset]:
     """Good sets of each size and degree, for the loss  total − 2 moment·c + c·gram·c."""
     search = _Search(gram.cpu().numpy(), moment.cpu().numpy(), total)
     degrees, prices = np.array([len(term) for term in terms], int), np.array(costs(terms))
     found: dict[tuple[int, ...], Subset] = {}
-    for degree in sorted({min(k, USUAL_DEGREE) if k <= USUAL_DEGREE else degrees.max() for k in (1, *degrees)} - {0}):
-        bar = min((s.loss / EXACT for s in found.values()), default=0) if degree > USUAL_DEGREE else math.inf
+    for degree in sorted(
+        {min(k, USUAL_DEGREE) if k <= USUAL_DEGREE else degrees.max() for k in (1, *degrees)} - {0}
+    ):
+        bar = (
+            min((s.loss / EXACT for s in found.values()), default=0)
+            if degree > USUAL_DEGREE
+            else math.inf
+        )
         for columns in search.records(degrees <= degree, min(most, MOST_TERMS)):
             _, values, loss = search.solve(columns)
             if loss < bar:
-                subset = Subset(tuple(columns), values / search.norms[columns], loss, prices[columns].sum())
+                subset = Subset(
+                    tuple(columns), values / search.norms[columns], loss, prices[columns].sum()
+                )
                 found[subset.columns] = subset
     return list(found.values())
 
@@ -126,7 +139,7 @@ def precision(problem: Problem) -> float:
 
 
 def term_price(problem: Problem) -> float:
-    """Schwarz's criterion, with more for having picked among many terms, most of all on few data."""
+    """Schwarz's criterion, raised for having picked among many terms, most on few data."""
     count = effective_count(problem)
     return (math.log(count) + 2) / count * (1 + FEW / problem.count)
 
@@ -157,7 +170,9 @@ def reselect(
             return
         yield from minimise(problem, iterations, tolerance=precision(problem), floor=floor / 100)
         new_cost = field_cost(problem)
-        better = criterion(problem.loss(), new_cost, price, floor) < criterion(loss, cost, price, floor)
+        better = criterion(problem.loss(), new_cost, price, floor) < criterion(
+            loss, cost, price, floor
+        )
         if better and validate is not None:
             after = problem.save()
             error = validate()
@@ -174,7 +189,9 @@ def reselect(
 def _take_proposal(problem: Problem, price: float, floor: float) -> bool:
     """Move to the best set of terms under the linearised problem, if it is not the present one."""
     field = problem.field
-    low = torch.tensor([len(term) <= USUAL_DEGREE for term in field.terms], device=field.mask.device)
+    low = torch.tensor(
+        [len(term) <= USUAL_DEGREE for term in field.terms], device=field.mask.device
+    )
     offered = field.mask | low[:, None]
     offered = offered if int(offered.sum()) <= MOST_CANDIDATES else field.mask
     offered = offered & field.adjustable
@@ -190,7 +207,9 @@ def _take_proposal(problem: Problem, price: float, floor: float) -> bool:
     follow = torch.linalg.pinv(normal.gram[extra][:, extra], hermitian=True) @ system[extra]
     reduced = (system - normal.gram[:, extra] @ follow)[:count]
     gram, gradient, now = reduced[:, :count], reduced[:, -1], vector[:count]
-    total = normal.loss - float(normal.gradient[extra] @ follow[:, -1] + now @ (2 * gradient - gram @ now))
+    total = normal.loss - float(
+        normal.gradient[extra] @ follow[:, -1] + now @ (2 * gradient - gram @ now)
+    )
     terms = [field.terms[k] for k in torch.nonzero(offered)[:, 0].tolist()]
     found = subsets(gram, gram @ now - gradient, total, terms, problem.count // 4)
     best = simplest(found, price, floor + 1e-14 * total)

@@ -16,12 +16,15 @@ BLOCK = 2**22
 MOST_PIECES = 16
 # Noise that is below this share of the residuals, in the squares, leaves them mostly misfit.
 MOSTLY_MISFIT = 0.02
+PINNED = 1e3
 
 
 class Shooting(Problem):
     """`guide` is a smooth estimate of the whole state at every sample of the windows."""
 
-    def __init__(self, field: Field, windows: Trajectories, guide: Tensor, weights: Tensor, tolerance: float) -> None:
+    def __init__(
+        self, field: Field, windows: Trajectories, guide: Tensor, weights: Tensor, tolerance: float
+    ) -> None:
         super().__init__(field)
         self._truth = windows.states.nan_to_num()
         self._weights = weights * windows.mask
@@ -45,11 +48,16 @@ class Shooting(Problem):
         """The states at every node, kept until a parameter changes."""
         key = torch.cat([p.detach().flatten() for p in (*self.field.parameters(), self.local)])
         if self._latest is None or not torch.equal(key, self._latest[0]):
-            self._latest = key, march(self._rate, self.local * self._spread, self._steps, self._controls)
+            self._latest = (
+                key,
+                march(self._rate, self.local * self._spread, self._steps, self._controls),
+            )
         return self._latest[1]
 
     def residuals(self) -> Tensor:
-        return (self._paths()[:, self._places, : self._truth.shape[-1]] - self._truth) * self._weights
+        return (
+            self._paths()[:, self._places, : self._truth.shape[-1]] - self._truth
+        ) * self._weights
 
     def drop_diverging(self) -> None:
         """Leave out the windows that the present field cannot follow at all."""
@@ -58,11 +66,15 @@ class Shooting(Problem):
             for name in ("_truth", "_guide_errors", "_weights", "local", "_steps", "_controls"):
                 setattr(self, name, getattr(self, name)[keep])
 
-    def anchor(self) -> None:
+    def anchor(self, exact: bool) -> None:
         """Hold each start near its sample, as far as the errors are misfit and not noise."""
-        noise = ((self._guide_errors * self._weights).square().mean() / self.residuals().square().mean()).nan_to_num(1)
+        noise = (
+            (self._guide_errors * self._weights).square().mean() / self.residuals().square().mean()
+        ).nan_to_num(1)
         self._weights = self._weights.clone()
-        self._weights[:, 0] *= anchor_weight(self.residuals()) if noise < MOSTLY_MISFIT else 1
+        self._weights[:, 0] *= (
+            PINNED if exact else anchor_weight(self.residuals()) if noise < MOSTLY_MISFIT else 1
+        )
 
     def normal(self) -> Normal:
         residuals, paths = self.residuals(), self._paths()

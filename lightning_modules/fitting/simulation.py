@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ SOLVER_SHARE = 1e-4
 
 
 def training_mesh(data: Trajectories, scale: Tensor) -> Tensor:
-    """Graded at the origin and after each jump of a control, through the samples if they are few."""
+    """Graded at the origin and after a control's jumps, through the samples if they are few."""
     times = pad(data.times[data.times > 0].unique() / scale, (1, 0))
     most = min(MOST_NODES, 2 * data.times.shape[1])
     if len(times) > most:
@@ -57,7 +58,13 @@ class SimulationFit(Problem):
     The mesh is coarse and fixed. `correct` measures its error and takes that out of the residuals.
     """
 
-    def __init__(self, flow: FractionalFlow, data: Trajectories, weights: Tensor, method: Method = "trapezoid") -> None:
+    def __init__(
+        self,
+        flow: FractionalFlow,
+        data: Trajectories,
+        weights: Tensor,
+        method: Method = "trapezoid",
+    ) -> None:
         super().__init__(flow.field)
         rows = evenly(len(data), MOST_TRAJECTORIES).to(weights.device)
         self.flow, self.method = flow, method
@@ -94,7 +101,9 @@ class SimulationFit(Problem):
 
     def vector(self) -> Tensor:
         flow = self.flow
-        return torch.cat([self.tunables.vector(), flow.order(), flow.gain[flow.has_direct]]).detach()
+        return torch.cat(
+            [self.tunables.vector(), flow.order(), flow.gain[flow.has_direct]]
+        ).detach()
 
     @torch.no_grad()
     def assign(self, vector: Tensor) -> None:
@@ -105,14 +114,20 @@ class SimulationFit(Problem):
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         lowest, highest = super().bounds()
-        orders, now = slice(self.tunables.count, self.tunables.count + len(self.held_orders)), self.flow.order().detach()
+        orders, now = (
+            slice(self.tunables.count, self.tunables.count + len(self.held_orders)),
+            self.flow.order().detach(),
+        )
         lowest[orders] = torch.where(self.held_orders, now, LOWEST_ORDER)
         highest[orders] = torch.where(self.held_orders, now, 1.0)
         return lowest, highest
 
     def at_samples(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """From (nodes, trajectories, ...) to (trajectories, samples, ...)."""
-        right, columns = self._right[rows], torch.arange(values.shape[1], device=values.device)[:, None]
+        right, columns = (
+            self._right[rows],
+            torch.arange(values.shape[1], device=values.device)[:, None],
+        )
         share = self._share[rows].view(*right.shape, *[1] * (values.ndim - 2))
         return torch.lerp(values[right - 1, columns], values[right, columns], share)
 
@@ -130,7 +145,9 @@ class SimulationFit(Problem):
 
         problem = flow.problem(rate, self.local * flow.spread, self.method)
         # A trial step that makes the equation far harder to solve is not worth finishing.
-        problem.rate.most_calls = len(self.mesh) // 3 + 100 if self._guess is None else 2 * self._calls + 30
+        problem.rate.most_calls = (
+            len(self.mesh) // 3 + 100 if self._guess is None else 2 * self._calls + 30
+        )
         try:
             solution = problem.solve(self.mesh, self._guess)
         except SolverError:
@@ -173,7 +190,7 @@ class SimulationFit(Problem):
         restore()
         if len(results) < 3:
             return
-        rough, best = ((4 * fine - coarse) / 3 for coarse, fine in zip(results, results[1:], strict=False))
+        rough, best = ((4 * fine - coarse) / 3 for coarse, fine in pairwise(results))
         self.correction = best - results[0]
         if not reweigh:
             return
@@ -196,14 +213,22 @@ class SimulationFit(Problem):
 
         def block(rows: Tensor) -> tuple[Tensor, Tensor]:
             slopes = self._sensitivities(solution, pad(by_order[:, rows], (0,) * 6 + (1, 0)), rows)
-            return residuals[rows].flatten(1), (slopes * self.weights[rows, ..., None]).flatten(1, 2)
+            return residuals[rows].flatten(1), (slopes * self.weights[rows, ..., None]).flatten(
+                1, 2
+            )
 
-        return normal_equations(map(block, torch.arange(len(self.data)).split(size)), self.flow.states)
+        return normal_equations(
+            map(block, torch.arange(len(self.data)).split(size)), self.flow.states
+        )
 
     def _sensitivities(self, solution: Solution, by_order: Tensor, rows: Tensor) -> Tensor:
         """∂y/∂(vector, start) at the samples, from  S = base + W (∂f/∂p + J S)."""
         flow, memory, states = self.flow, solution.memory, self.flow.states
-        z, drive, running = solution.states[:, rows], self.drive[:, rows], self._running[:, rows, :, None]
+        z, drive, running = (
+            solution.states[:, rows],
+            self.drive[:, rows],
+            self._running[:, rows, :, None],
+        )
         if memory.alpha.ndim and len(rows) < len(self.data):
             memory = Memory(self.mesh, memory.alpha[rows])
         inputs = flow.inputs(z, drive).flatten(0, 1)

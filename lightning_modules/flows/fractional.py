@@ -51,7 +51,9 @@ class FractionalFlow(nn.Module):
 
     @property
     def direct_scale(self) -> Tensor:
-        return self.spread[:, None] / self.field.size[self.states : self.states + self.gain.shape[1]]
+        return (
+            self.spread[:, None] / self.field.size[self.states : self.states + self.gain.shape[1]]
+        )
 
     @property
     def direct(self) -> Tensor:
@@ -61,7 +63,11 @@ class FractionalFlow(nn.Module):
     def drive(self, control: Control, times: Tensor, count: int) -> Tensor:
         """The inputs after the states, at scaled `times`: (times, trajectories, inputs)."""
         values = control((times * self.time_scale).expand(count, -1)).transpose(0, 1)
-        return torch.cat([values, times[:, None, None].expand(-1, count, 1)], -1) if self.timed else values
+        return (
+            torch.cat([values, times[:, None, None].expand(-1, count, 1)], -1)
+            if self.timed
+            else values
+        )
 
     def observe(self, z: Tensor, drive: Tensor) -> Tensor:
         return z + drive[..., : self.gain.shape[1]] @ self.direct.T if self.gain.numel() else z
@@ -69,23 +75,35 @@ class FractionalFlow(nn.Module):
     def inputs(self, z: Tensor, drive: Tensor) -> Tensor:
         return torch.cat([self.observe(z, drive), drive], -1) if drive.shape[-1] else z
 
-    def problem(self, rate: Callable[[Tensor, Tensor], Tensor], z0: Tensor, method: Method = "trapezoid") -> Problem:
+    def problem(
+        self, rate: Callable[[Tensor, Tensor], Tensor], z0: Tensor, method: Method = "trapezoid"
+    ) -> Problem:
         alpha = self.order()
         return Problem(Rate(rate), z0, alpha[0] if len(alpha) == 1 else alpha.expand_as(z0), method)
 
-    def rollout(self, z0: Tensor, times: Tensor, control: Control, pull: Callable | None = None) -> Tensor:
+    def rollout(
+        self, z0: Tensor, times: Tensor, control: Control, pull: Callable | None = None
+    ) -> Tensor:
         """y at `times`, which all trajectories share. NaN for one that cannot be solved."""
         count, scaled = len(z0), times / self.time_scale
         steps = pad(scaled.diff(), (1, 0))
         jumps = control.jumps(times.expand(count, -1)).any(0)
-        nodes = [scaled.new_zeros(1), scaled, *((scaled + side * JUST * steps)[jumps] for side in (-1, 1))]
+        nodes = [
+            scaled.new_zeros(1),
+            scaled,
+            *((scaled + side * JUST * steps)[jumps] for side in (-1, 1)),
+        ]
         mesh = torch.cat(nodes).unique()
         if len(mesh) == 1:
             return self.observe(z0[None], self.drive(control, mesh, count)).transpose(0, 1)
 
         def rate(t: Tensor, z: Tensor) -> Tensor:
             inputs = self.inputs(z, self.drive(control, t, count))
-            return self.field(inputs) + pull(t, inputs[..., : self.states]) if pull else self.field(inputs)
+            return (
+                self.field(inputs) + pull(t, inputs[..., : self.states])
+                if pull
+                else self.field(inputs)
+            )
 
         limit = SPARE_STEPS + STEPS_PER_SAMPLE * len(times)
         for tol in (TOLERANCE, 1e-4) if self.strict else (QUICK_TOLERANCE,):
@@ -104,7 +122,9 @@ class FractionalFlow(nn.Module):
         return states
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
-        states = torch.full(data.states.shape, math.nan, dtype=torch.float64, device=data.times.device)
+        states = torch.full(
+            data.states.shape, math.nan, dtype=torch.float64, device=data.times.device
+        )
         for group in same_grid(torch.cat([data.times, history.lengths[:, None]], 1)):
             for rows in group.split(BATCH):
                 length, known = int(data.lengths[rows[0]]), int(history.lengths[rows[0]])
@@ -126,19 +146,31 @@ class FractionalFlow(nn.Module):
 
         def simulate(starts: Tensor) -> Tensor:
             copies = control.take(torch.arange(count).repeat(len(starts)))
-            return self.rollout(starts.flatten(0, 1), times[:known], copies).unflatten(0, starts.shape[:2])
+            return self.rollout(starts.flatten(0, 1), times[:known], copies).unflatten(
+                0, starts.shape[:2]
+            )
 
         fitted, paths = fit_start(simulate, z0, history, self.spread)
         misses = history - paths
-        off = ~looks_like_noise(misses / self.spread) & ((misses / self.spread).abs() > 1e-4).any((1, 2))
+        off = ~looks_like_noise(misses / self.spread) & ((misses / self.spread).abs() > 1e-4).any(
+            (1, 2)
+        )
         if known < 3 or not off.any():
             return self.rollout(fitted, times, control)
-        if times[0] > 0:  # a misfit would drag the fitted origin along, so only the first samples set it
-            z0 = fit_start(lambda starts: simulate(starts)[:, :, :2], fitted, history[:, :2], self.spread)[0]
+        if (
+            times[0] > 0
+        ):  # a misfit would drag the fitted origin along, so only the first samples set it
+            z0 = fit_start(
+                lambda starts: simulate(starts)[:, :, :2], fitted, history[:, :2], self.spread
+            )[0]
         z0 = torch.where(off[:, None], z0, fitted)
         nodes = times[:known] / self.time_scale
         target = torch.where(misses.isfinite(), history, paths).transpose(0, 1)
-        stiffness = PULL * off[:, None] * (pad(nodes.diff(), (1, 0), value=math.inf)[:, None, None]) ** -self.order()
+        stiffness = (
+            PULL
+            * off[:, None]
+            * (pad(nodes.diff(), (1, 0), value=math.inf)[:, None, None]) ** -self.order()
+        )
         # The first step holds the origin's singularity, which no line between samples follows.
         stiffness[:2] = 0
 

@@ -33,8 +33,15 @@ class OrdinaryFlow(Flow):
         # A hidden state stays the derivative of the one before it, but for a control's direct push.
         # A fit would otherwise drift to coordinates that the data's derivatives no longer guess.
         states = len(field.rate_scale)
-        pushes = [len(term) == 1 and term[0] >= states for term in field.terms]
-        field.adjustable[:, : states - states // (1 + hidden)] = field.mask.new_tensor(pushes)[:, None]
+        pushes = [
+            len(term) == 1
+            and term[0] >= states
+            and term[0] < len(field.centre) - 2 * len(field.angles)
+            for term in field.terms
+        ]
+        field.adjustable[:, : states - states // (1 + hidden)] = field.mask.new_tensor(pushes)[
+            :, None
+        ]
 
     @property
     def spread(self) -> Tensor:
@@ -45,7 +52,9 @@ class OrdinaryFlow(Flow):
 
     def samples(self, targets: Targets) -> Samples:
         inputs = torch.cat([targets.states, targets.controls], -1)
-        return Samples(inputs, targets.rates, targets.trust.sqrt()[:, None].expand_as(targets.rates))
+        return Samples(
+            inputs, targets.rates, targets.trust.sqrt()[:, None].expand_as(targets.rates)
+        )
 
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
         rows = len(samples.inputs)
@@ -55,11 +64,17 @@ class OrdinaryFlow(Flow):
 
     def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
         if self.strict:
-            return rollout(self.rate, y0, times, control, self.spread, tol=self.tolerance(TOLERANCE))
-        return rollout(self.rate, y0, times, control, self.spread, tol=self.tolerance(), most=QUICK_PIECES)
+            return rollout(
+                self.rate, y0, times, control, self.spread, tol=self.tolerance(TOLERANCE)
+            )
+        return rollout(
+            self.rate, y0, times, control, self.spread, tol=self.tolerance(), most=QUICK_PIECES
+        )
 
     def tolerance(self, least: float = QUICK_TOLERANCE) -> float:
-        return min(LOOSEST, max(least, SOLVER_SHARE * self.error * (least / QUICK_TOLERANCE) ** 0.5))
+        return min(
+            LOOSEST, max(least, SOLVER_SHARE * self.error * (least / QUICK_TOLERANCE) ** 0.5)
+        )
 
     def guide(self, data: Trajectories) -> Tensor:
         """A smooth, complete estimate of the whole state at every sample, from the data alone."""
@@ -96,7 +111,9 @@ class OrdinaryFlow(Flow):
 
         def simulate(starts: Tensor) -> Tensor:
             rows = torch.arange(len(recent)).repeat(len(starts))
-            paths = self.rollout(starts.flatten(0, 1), recent.times[rows], recent.control.take(rows))
+            paths = self.rollout(
+                starts.flatten(0, 1), recent.times[rows], recent.control.take(rows)
+            )
             return paths.unflatten(0, starts.shape[:2])
 
         if self.hidden:

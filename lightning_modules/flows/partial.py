@@ -32,7 +32,9 @@ NETWORK_SLACK = 30
 VALIDATION_POINTS, VALIDATION_TIMES, VALIDATION_SPAN = 2**11, 40, 1000
 
 
-def partial_validation(data: Trajectories, derivative: Derivative, band: Sequence[int]) -> Trajectories:
+def partial_validation(
+    data: Trajectories, derivative: Derivative, band: Sequence[int]
+) -> Trajectories:
     """A few trajectories, smoothed if they are noisy, and thinned so that steps can be long."""
     most = max(2, min(8, VALIDATION_POINTS // math.prod(data.grid)))
     data = data.windows(VALIDATION_SPAN, 1, most, (data.context - 1).clamp(min=0))
@@ -56,7 +58,14 @@ class PartialFlow(Flow):
     A roll-out has a grid of its own, so the data's may be as fine as it likes.
     """
 
-    def __init__(self, field: Field, operators: Sequence[Operator], periods: Sequence[float], band: Sequence[int], modes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        field: Field,
+        operators: Sequence[Operator],
+        periods: Sequence[float],
+        band: Sequence[int],
+        modes: Sequence[int],
+    ) -> None:
         self.field, self.operators = field, operators
         self.periods, self.band, self.modes = periods, band, modes
         self.states = len(field.rate_scale)
@@ -66,21 +75,41 @@ class PartialFlow(Flow):
         """From (rows, *grid, channels) to the field's inputs, (rows, *grid, inputs)."""
         grid = Grid(states.shape[1:-1], self.periods, states.device)
         spectrum = grid.transform(states.movedim(-1, 1)) * grid.within(self.band)
-        slopes = [grid.invert(spectrum * grid.symbol(*op.orders, inverse=op.inverse)) for op in self.operators]
-        return torch.cat([grid.invert(spectrum), controls.movedim(-1, 1), *slopes], 1).movedim(1, -1)
+        slopes = [
+            grid.invert(spectrum * grid.symbol(*op.orders, inverse=op.inverse))
+            for op in self.operators
+        ]
+        return torch.cat([grid.invert(spectrum), controls.movedim(-1, 1), *slopes], 1).movedim(
+            1, -1
+        )
 
     def _blocks(self, targets: Targets) -> tuple[Tensor, ...]:
-        return torch.arange(len(targets.states)).split(max(1, BLOCK // targets.states[0, ..., 0].numel()))
+        return torch.arange(len(targets.states)).split(
+            max(1, BLOCK // targets.states[0, ..., 0].numel())
+        )
 
     def samples(self, targets: Targets) -> Samples:
-        grid, generator = Grid(targets.states.shape[1:-1], self.periods), torch.Generator().manual_seed(0)
+        grid, generator = (
+            Grid(targets.states.shape[1:-1], self.periods),
+            torch.Generator().manual_seed(0),
+        )
         share, parts = SAMPLES / targets.states[..., 0].numel(), []
         for rows in self._blocks(targets):
             inputs = self.inputs(targets.states[rows], targets.controls[rows]).flatten(0, -2)
-            rates = grid.invert(grid.transform(targets.rates[rows].movedim(-1, 1)) * grid.within(self.band))
+            rates = grid.invert(
+                grid.transform(targets.rates[rows].movedim(-1, 1)) * grid.within(self.band)
+            )
             trust = targets.trust[rows].sqrt().repeat_interleave(len(inputs) // len(rows))
-            kept = torch.randperm(len(inputs), generator=generator)[: math.ceil(share * len(inputs))]
-            parts.append((inputs[kept], rates.movedim(1, -1).flatten(0, -2)[kept], trust[kept, None].expand(-1, self.states)))
+            kept = torch.randperm(len(inputs), generator=generator)[
+                : math.ceil(share * len(inputs))
+            ]
+            parts.append(
+                (
+                    inputs[kept],
+                    rates.movedim(1, -1).flatten(0, -2)[kept],
+                    trust[kept, None].expand(-1, self.states),
+                )
+            )
         return Samples(*(torch.cat(part) for part in zip(*parts, strict=True)))
 
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
@@ -92,20 +121,35 @@ class PartialFlow(Flow):
         Random features of the states and controls stand for the network, and are projected out.
         """
         field, generator = self.field, torch.Generator().manual_seed(0)
-        directions, shifts = (torch.randn(rows, REACTION_FEATURES, generator=generator).to(field.centre) for rows in (self.pointwise, 1))
+        directions, shifts = (
+            torch.randn(rows, REACTION_FEATURES, generator=generator).to(field.centre)
+            for rows in (self.pointwise, 1)
+        )
 
         def features(inputs: Tensor) -> Tensor:
             values = ((inputs - field.centre) / field.reach)[..., : self.pointwise]
             return torch.cat([(values @ directions + shifts).tanh(), field.monomials(inputs)], -1)
 
         grams, count = self._weak_form(targets, features)
-        local = grams.new_tensor([*[True] * REACTION_FEATURES, *(max(term, default=0) < self.pointwise for term in field.terms), False], dtype=torch.bool)
+        local = grams.new_tensor(
+            [
+                *[True] * REACTION_FEATURES,
+                *(max(term, default=0) < self.pointwise for term in field.terms),
+                False,
+            ],
+            dtype=torch.bool,
+        )
         across = grams[:, local]
-        left = grams - across.mT @ torch.linalg.pinv(across[..., local], rtol=1e-11, hermitian=True) @ across
+        left = (
+            grams
+            - across.mT @ torch.linalg.pinv(across[..., local], rtol=1e-11, hermitian=True) @ across
+        )
         left = (left * ~local * ~local[:, None])[:, REACTION_FEATURES:, REACTION_FEATURES:]
         return candidates(field, left, count, prices=(0.3,))[-1]
 
-    def _weak_form(self, targets: Targets, features: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
+    def _weak_form(
+        self, targets: Targets, features: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, int]:
         """A weak form: both sides are compared in the lower modes alone.
 
         High derivatives magnify the noise and the aliasing in the upper ones.
@@ -117,7 +161,12 @@ class PartialFlow(Flow):
         for rows in self._blocks(targets):
             states, rates, controls, trust = (part[rows].to(device) for part in targets[:4])
             terms = features(self.inputs(states, controls)).movedim(-1, 0)
-            table = torch.cat([grid.transform(x)[..., low] for x in (terms, (rates / self.field.rate_scale).movedim(-1, 0))])
+            table = torch.cat(
+                [
+                    grid.transform(x)[..., low]
+                    for x in (terms, (rates / self.field.rate_scale).movedim(-1, 0))
+                ]
+            )
             table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
             total = total + table @ table.T
         count = len(total) - self.states
@@ -171,16 +220,32 @@ class PartialFlow(Flow):
         field = self.field
         controls = controls.transpose(0, 1)[:, : max(1, BLOCK // 8 // y0[0].numel())]
         probe = y0[: controls.shape[1]].expand(len(controls), *[-1] * y0.ndim)
-        inputs = self.inputs(*(x.flatten(0, 1).movedim(1, -1) for x in (probe, controls))).flatten(0, -2)
+        inputs = self.inputs(*(x.flatten(0, 1).movedim(1, -1) for x in (probe, controls))).flatten(
+            0, -2
+        )
         inputs = inputs[evenly(len(inputs), 1024)].nan_to_num()
-        slopes = input_jacobian(field, inputs, inputs.shape[-1]).quantile(inputs.new_tensor([0.01, 0.99]), dim=0).mean(0)
-        table, linear = coefficients(field), y0.new_zeros(self.states, *grid.modes[0].shape, dtype=torch.complex128)
-        products = [{tuple(term): float(c) for term, c in zip(field.terms, column, strict=True) if c} for column in table.T]
+        slopes = (
+            input_jacobian(field, inputs, inputs.shape[-1])
+            .quantile(inputs.new_tensor([0.01, 0.99]), dim=0)
+            .mean(0)
+        )
+        table, linear = (
+            coefficients(field),
+            y0.new_zeros(self.states, *grid.modes[0].shape, dtype=torch.complex128),
+        )
+        products = [
+            {tuple(term): float(c) for term, c in zip(field.terms, column, strict=True) if c}
+            for column in table.T
+        ]
         for index in (*range(self.states), *range(self.pointwise, len(field.centre))):
             state, operator = self._place(index)
             constant = products[state].get((index,), 0.0)
-            involved = (field.uses_network and index in field.seen) or any(index in term and len(term) > 1 for term in products[state])
-            slope = float(slopes[state, index]) if involved and sum(operator.orders) >= 2 else constant
+            involved = (field.uses_network and index in field.seen) or any(
+                index in term and len(term) > 1 for term in products[state]
+            )
+            slope = (
+                float(slopes[state, index]) if involved and sum(operator.orders) >= 2 else constant
+            )
             if slope and not field.offset[index]:
                 linear[state] += slope * grid.symbol(*operator.orders, inverse=operator.inverse)
                 products[state][index,] = constant - slope
@@ -196,17 +261,23 @@ class PartialFlow(Flow):
                     values[index] = control[:, index - self.states]
                 else:
                     state, operator = self._place(index)
-                    values[index] = derivatives(*operator.orders, inverse=operator.inverse, state=state)
+                    values[index] = derivatives(
+                        *operator.orders, inverse=operator.inverse, state=state
+                    )
             if field.uses_network:
                 seen = torch.stack([values[index] for index in field.seen], -1).float()
-                rates = torch.cat([single.residual(part) for part in seen.flatten(0, -2).split(4096)])
+                rates = torch.cat(
+                    [single.residual(part) for part in seen.flatten(0, -2).split(4096)]
+                )
                 rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).double().contiguous()
             else:
                 rates = torch.zeros_like(y0)
             for state, each in enumerate(products):
                 for term, coefficient in each.items():
                     factors = [values[k] - offsets[k] if offsets[k] else values[k] for k in term]
-                    rates[:, state].add_(math.prod(factors[1:], start=factors[0]) if term else 1, alpha=coefficient)
+                    rates[:, state].add_(
+                        math.prod(factors[1:], start=factors[0]) if term else 1, alpha=coefficient
+                    )
             return rates
 
         return linear, nonlinear

@@ -50,7 +50,9 @@ def contest(problem: SimulationFit, change: Iterator[float]) -> Iterator[float]:
     before, cost, weights = problem.save(), _cost(problem), problem.weights
     yield from change
     # Whichever fits closer has the weights that tell the two apart.
-    problem.weights = weights = max(weights, problem.weights, key=lambda w: float(w.max() / w.mean()))
+    problem.weights = weights = max(
+        weights, problem.weights, key=lambda w: float(w.max() / w.mean())
+    )
     after, new_cost, loss = problem.save(), _cost(problem), problem.loss()
     price, floor = term_price(problem), _floor(problem)
     before()
@@ -61,7 +63,9 @@ def contest(problem: SimulationFit, change: Iterator[float]) -> Iterator[float]:
 
 def _floor(problem: SimulationFit) -> float:
     size = float((problem.truth * problem.weights).square().sum())
-    return FLOOR * max(problem.count, min(size, 1e4 * problem.count)) + min(problem.solver_error**2, SOLVER_FLOOR * size)
+    return FLOOR * max(problem.count, min(size, 1e4 * problem.count)) + min(
+        problem.solver_error**2, SOLVER_FLOOR * size
+    )
 
 
 def _degrees(field: Field) -> range:
@@ -76,8 +80,17 @@ def _polynomial_field(problem: SimulationFit) -> Iterator[Field]:
         yield own
         return
     inputs = len(own.centre)
-    stand_in = Field(inputs, flow.states, monomials(inputs, 2 if inputs < 12 else 1), None).to(own.centre.device)
-    stand_in.load_state_dict({name: value for name, value in own.state_dict().items() if value.ndim == 1 and "network" not in name}, strict=False)
+    stand_in = Field(inputs, flow.states, monomials(inputs, 2 if inputs < 12 else 1), None).to(
+        own.centre.device
+    )
+    stand_in.load_state_dict(
+        {
+            name: value
+            for name, value in own.state_dict().items()
+            if value.ndim == 1 and "network" not in name
+        },
+        strict=False,
+    )
     flow.field = problem.field = stand_in
     try:
         yield stand_in
@@ -92,8 +105,14 @@ def start(model: "NeuralFDE") -> Iterator[float]:
     problem, own = model.problem(), model.field
     with _polynomial_field(problem) as field:
         scan, price = Scan(problem, field), math.log(4)  # a further degree must quarter the loss
-        found = [scan.take_best(degree, bool(model.hparams["direct"])) for degree in _degrees(field)]
-        scan.take(min(enumerate(found), key=lambda item: math.log(item[1].loss + 1e-300) + price * item[0])[1])
+        found = [
+            scan.take_best(degree, bool(model.hparams["direct"])) for degree in _degrees(field)
+        ]
+        scan.take(
+            min(
+                enumerate(found), key=lambda item: math.log(item[1].loss + 1e-300) + price * item[0]
+            )[1]
+        )
         if not math.isfinite(problem.loss()):
             field.set_polynomial(torch.zeros_like(field.coefficients))
         if field is not own:
@@ -119,8 +138,13 @@ def _imitate(field: Field, teacher: Field, inputs: Tensor) -> None:
 def settle_starts(problem: SimulationFit) -> None:
     """Fit the states at the origin, which no checkpoint holds, to the model as it is."""
     flow = problem.flow
-    problem.local = problem.local - problem.sampled_drive[:, 0] @ flow.direct.detach().T / flow.spread
-    tunables, problem.tunables = problem.tunables, Tunables(flow.field, torch.zeros_like(flow.field.mask))
+    problem.local = (
+        problem.local - problem.sampled_drive[:, 0] @ flow.direct.detach().T / flow.spread
+    )
+    tunables, problem.tunables = (
+        problem.tunables,
+        Tunables(flow.field, torch.zeros_like(flow.field.mask)),
+    )
     for _ in range(2):
         local, loss = problem.local, problem.loss()
         if math.isfinite(loss):
@@ -148,11 +172,18 @@ def refine(problem: SimulationFit, iterations: int = ITERATIONS) -> Iterator[flo
         problem.correct()
         ridge = problem.loss() / problem.count if network else 0.0
         floor = NETWORK_FLOOR * problem.count / 100 if network else _floor(problem) / 100
-        yield from minimise(problem, iterations, tolerance=3e-3 if network else precision(problem), floor=floor, ridge=ridge, anchor=anchor)
+        yield from minimise(
+            problem,
+            iterations,
+            tolerance=3e-3 if network else precision(problem),
+            floor=floor,
+            ridge=ridge,
+            anchor=anchor,
+        )
 
 
 def search(problem: SimulationFit, direct: bool | None, select: bool = True) -> Iterator[float]:
-    """The simplest polynomial field: the present one, the scan's linear ones, or one grown from them."""
+    """The simplest polynomial: the present one, a linear one from the scan, or one grown."""
     field, flow = problem.field, problem.flow
 
     def fit(begin: Callable[[], object] = lambda: None) -> Iterator[float]:
@@ -198,7 +229,10 @@ def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
             flow.order.set(orders)
         else:
             Scan(problem, problem.field).take_order(1.0)
-        problem.held_orders, problem.tunables = flow.order.whole.clone(), Tunables(problem.field, network=True)
+        problem.held_orders, problem.tunables = (
+            flow.order.whole.clone(),
+            Tunables(problem.field, network=True),
+        )
         ridge = problem.loss() / problem.count * 1e-3
         yield from minimise(problem, 4, ridge=ridge, anchor=problem.vector())
         problem.correct(reweigh=False)
@@ -218,7 +252,12 @@ def finish(model: "NeuralFDE", whole: bool = False) -> Iterator[float]:
         yield from try_whole_orders(problem)
         return
     yield from search(problem, model.hparams["direct"], select=model.hparams["field"] == "default")
-    if whole and model.field.network is not None and len(problem.data) == 1 and unexplained(problem):
+    if (
+        whole
+        and model.field.network is not None
+        and len(problem.data) == 1
+        and unexplained(problem)
+    ):
         # One record's last stretch cannot vouch for a network, so its fit to the whole must.
         restore, loss, weights = problem.save(), problem.loss(), problem.weights
         yield from add_network(problem)
@@ -236,7 +275,9 @@ def switch_network_on(problem: SimulationFit) -> None:
     field, flow = problem.field, problem.flow
     if not field.uses_network:
         solution = problem.solve()
-        rates = field.rate_scale if solution is None else solution.rates.square().mean((0, 1)).sqrt()
+        rates = (
+            field.rate_scale if solution is None else solution.rates.square().mean((0, 1)).sqrt()
+        )
         field.switch_network_on(rates.maximum(1e-3 * flow.spread))
     problem.tunables = Tunables(field, network=True)
 

@@ -37,7 +37,11 @@ def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[flo
 def choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool = False) -> None:
     field = model.field
     grams, rows = model.flow.regression(model.targets(whole), samples)
-    tables = [linear_candidate(field, grams)] if model.hparams["field"] == "linear" else candidates(field, grams, rows)
+    tables = (
+        [linear_candidate(field, grams)]
+        if model.hparams["field"] == "linear"
+        else candidates(field, grams, rows)
+    )
     choose(field, tables, model.score, model.threshold)
 
 
@@ -69,8 +73,10 @@ def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Ite
         yield errors.square().mean() if model.hparams["squared"] else errors.norm(dim=1).mean()
 
 
-def second_order(model: "FirstOrderModel", epoch: int, iterations: int, whole: bool = False) -> Iterator[float]:
-    """Levenberg-Marquardt on the polynomial and the network together, on a fresh draw of samples."""
+def second_order(
+    model: "FirstOrderModel", epoch: int, iterations: int, whole: bool = False
+) -> Iterator[float]:
+    """Levenberg-Marquardt on polynomial and network together, on a fresh draw of samples."""
     field = model.field
     rows = NETWORK_RESIDUALS // len(field.rate_scale)
     samples = model.samples(whole).draw(rows, torch.Generator().manual_seed(epoch))

@@ -15,7 +15,7 @@ SLOW_MODES = 10
 
 
 class Intervals:
-    """Quadrature over [lag − step, lag]. An interval with lag ≤ 0 is in the future: it gets zeros."""
+    """Quadrature over [lag − step, lag]. An interval in the future, lag ≤ 0, gets zeros."""
 
     def __init__(self, lag: Tensor, step: Tensor, alpha: Tensor) -> None:
         past = lag > 0

@@ -223,13 +223,13 @@ class March:
         feedback: Feedback | None,
         window: Window | None,
     ) -> _Failure | None:
-        if feedback is not None and feedback.determinant is not None:
-            # Past the resolvent's pole, a step that is too long for the growth flips the sign.
-            if float(feedback.determinant.min()) < 0:
-                flipped = (feedback.determinant[..., 0] < 0) & (self.rates[rows] != 0)
-                if bool(flipped.any()):
-                    cause = "the step is too long for the solution's growth; it may blow up"
-                    return _Failure(cause, flipped.double())
+        determinant = feedback.determinant if feedback else None
+        # Past the resolvent's pole, a step that is too long for the growth flips the sign.
+        if determinant is not None and float(determinant.min()) < 0:
+            flipped = (determinant[..., 0] < 0) & (self.rates[rows] != 0)
+            if bool(flipped.any()):
+                cause = "the step is too long for the solution's growth; it may blow up"
+                return _Failure(cause, flipped.double())
         self.states[rows] = states
         self._size = size.amax(0)
         if window is not None:

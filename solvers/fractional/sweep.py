@@ -20,7 +20,7 @@ KEPT_TILES = 32
 
 
 def _mix(weights: Tensor, values: Tensor) -> Tensor:
-    """weights @ values along the rows, for values flattened to (rows, samples × states × columns)."""
+    """weights @ values along the rows, for values of (rows, samples × states × columns)."""
     if weights.ndim == 2:
         return weights @ values
     groups = weights.shape[0] * weights.shape[1]

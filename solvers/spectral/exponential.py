@@ -30,7 +30,8 @@ class Derivatives:
         return self._grid.invert(spectrum)
 
 
-# From the derivatives and the controls (trajectories, controls, *grid) to (trajectories, states, *grid).
+# From the derivatives and the controls (trajectories, controls, *grid) to (trajectories, states,
+# *grid).
 Nonlinear = Callable[[Derivatives, Tensor], Tensor]
 
 
@@ -43,7 +44,11 @@ def _phis(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     first = (z.exp() - 1) / z
     second = (first - 1) / z
     near = 0.5 + z * series
-    return torch.where(small, 1 + z * near, first), torch.where(small, near, second), torch.where(small, series, (second - 0.5) / z)
+    return (
+        torch.where(small, 1 + z * near, first),
+        torch.where(small, near, second),
+        torch.where(small, series, (second - 0.5) / z),
+    )
 
 
 class Integrator:
@@ -52,7 +57,14 @@ class Integrator:
     `control` maps times (trajectories, n) to (trajectories, n, controls, *grid).
     """
 
-    def __init__(self, grid: Grid, band: Sequence[int], linear: Tensor, nonlinear: Nonlinear, control: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        band: Sequence[int],
+        linear: Tensor,
+        nonlinear: Nonlinear,
+        control: Callable[[Tensor], Tensor],
+    ) -> None:
         self.grid, self.nonlinear, self.control = grid, nonlinear, control
         self._kept = grid.within(band)
         self._linear = linear.to(torch.complex128) * self._kept
@@ -68,7 +80,12 @@ class Integrator:
         z, kept = h * self._linear, h * self._kept
         first, second, third = _phis(z)
         ends = (first - 3 * second + 4 * third, 2 * second - 4 * third, 4 * third - second)
-        weights = ((z / 2).exp(), z.exp(), kept / 2 * _phis(z / 2)[0], *(kept * end for end in ends))
+        weights = (
+            (z / 2).exp(),
+            z.exp(),
+            kept / 2 * _phis(z / 2)[0],
+            *(kept * end for end in ends),
+        )
         self._known = [(step, weights), *self._known[:2]]
         return weights
 
@@ -80,23 +97,37 @@ class Integrator:
         half, whole, lead, first, middle, last = self._weights((end - start) / pieces)
         for piece in range(pieces):
             shares = start.new_tensor([piece, piece + 0.5, piece + 1]) / pieces
-            times = torch.lerp(start[:, None], end[:, None], shares).minimum(torch.nextafter(end, start)[:, None])
+            times = torch.lerp(start[:, None], end[:, None], shares).minimum(
+                torch.nextafter(end, start)[:, None]
+            )
             before, between, after = self.control(times).unbind(1)
             at_start, carried = self._rate(s, before), half * s
             a = torch.addcmul(carried, lead, at_start)
             at_a = self._rate(a, between)
             at_b = self._rate(carried.addcmul_(lead, at_a), between)
             at_c = self._rate((half * a).addcmul_(lead, 2 * at_b - at_start), after)
-            s = (whole * s).addcmul_(first, at_start).addcmul_(middle, at_a + at_b).addcmul_(last, at_c)
+            s = (
+                (whole * s)
+                .addcmul_(first, at_start)
+                .addcmul_(middle, at_a + at_b)
+                .addcmul_(last, at_c)
+            )
         return s
 
     def _errors(self, s: Tensor, start: Tensor, step: Tensor, scale: Tensor) -> Tensor:
-        """For each trajectory, one step against two halves, in RMS as a share of the state's size."""
+        """One step against two halves for each trajectory, in RMS over the state's size."""
         gap = self.advance(s, start, start + step, 1) - self.advance(s, start, start + step, 2)
         gap, size = (x.abs().square().flatten(2).sum(-1).sqrt() for x in (gap, s))
         return (gap / (scale + size)).amax(1).nan_to_num(math.inf, math.inf)
 
-    def solve(self, y0: Tensor, times: Tensor, shortest: float, tol: float = 0.0, scale: Tensor | None = None) -> Iterator[Tensor]:
+    def solve(
+        self,
+        y0: Tensor,
+        times: Tensor,
+        shortest: float,
+        tol: float = 0.0,
+        scale: Tensor | None = None,
+    ) -> Iterator[Tensor]:
         """The field at each of `times` (trajectories, n), NaN once a trajectory has diverged.
 
         Without a `scale`, steps are about `shortest`. With one they are as long as `tol` allows.
@@ -112,7 +143,9 @@ class Integrator:
             while done < 1 and span > 0:
                 now = torch.lerp(start, end, done)
                 if scale is not None and since >= CHECK_EVERY:
-                    s, step = self._check(s, now, (end - start) / span, min(step, span), span / most, tol, scale)
+                    s, step = self._check(
+                        s, now, (end - start) / span, min(step, span), span / most, tol, scale
+                    )
                     since = 0
                 pieces = min(most, max(1, math.ceil((1 - done) * span / step - 1e-9)))
                 taken = pieces if scale is None else min(pieces, CHECK_EVERY)
@@ -120,8 +153,17 @@ class Integrator:
                 s, since = self.advance(s, now, torch.lerp(start, end, done), taken), since + taken
             yield self.grid.invert(s)
 
-    def _check(self, s: Tensor, now: Tensor, pace: Tensor, step: float, shortest: float, tol: float, scale: Tensor) -> tuple[Tensor, float]:
-        """A step that meets `tol`, and the state with NaN for trajectories that no step can follow."""
+    def _check(
+        self,
+        s: Tensor,
+        now: Tensor,
+        pace: Tensor,
+        step: float,
+        shortest: float,
+        tol: float,
+        scale: Tensor,
+    ) -> tuple[Tensor, float]:
+        """The state, with NaN where no step can follow it, and a step that meets `tol`."""
         while True:
             errors = self._errors(s, now, pace * step, scale)
             alive = s.flatten(1).isfinite().all(1)
@@ -129,5 +171,7 @@ class Integrator:
             factor = min(2.0, max(0.2, 0.8 * (tol / max(worst, 1e-300)) ** 0.2))
             if worst <= 3 * tol or step <= shortest * (1 + 1e-9):
                 lost = (errors > GARBAGE).view(-1, *[1] * (s.ndim - 1))
-                return s.masked_fill(lost, math.nan), max(shortest, step * factor) if not 0.75 < factor < 1.3 else step
+                return s.masked_fill(lost, math.nan), max(
+                    shortest, step * factor
+                ) if not 0.75 < factor < 1.3 else step
             step = max(shortest, step * factor)

@@ -55,7 +55,7 @@ class _Continuation:
         self.omega = self.modes.to(like.dtype) * (2 * math.pi / length)
 
     def tails(self, cutoff: int) -> tuple[Tensor, Tensor]:
-        """An orthonormal basis of the polynomials less their modes up to `cutoff`, and its slopes."""
+        """An orthonormal basis of the polynomials less their low modes, and its slopes."""
         spare = max(1, self.length - 2 * cutoff - 1)
         spectrum = self._spectrum[:, :spare]
         basis, factor = torch.linalg.qr(_filter(spectrum, self.modes > cutoff, self.length))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A mode counts as excited from this share of the strongest one's amplitude, and this many times the noise's.
+# A mode counts as excited from this share of the strongest one's amplitude, and this many times the
+# noise's.
 FAINT = 1e-6
 ABOVE_NOISE = 1.3
 
@@ -28,7 +29,7 @@ class Operator(NamedTuple):
 
 
 def operators(dimensions: int, highest: int) -> list[Operator]:
-    """Every derivative up to an order, mixed ones included, and in two dimensions the velocities."""
+    """Every derivative up to an order, mixed ones too, and in two dimensions the velocities."""
     every = itertools.product(range(highest + 1), repeat=dimensions)
     orders = sorted((o for o in every if 0 < sum(o) <= highest), key=lambda o: (sum(o), o[::-1]))
     velocities = [Operator(o, True) for o in orders if sum(o) == 1] if dimensions == 2 else []
@@ -36,16 +37,23 @@ def operators(dimensions: int, highest: int) -> list[Operator]:
 
 
 class Grid:
-    def __init__(self, shape: Sequence[int], periods: Sequence[float], device: torch.device | None = None) -> None:
+    def __init__(
+        self, shape: Sequence[int], periods: Sequence[float], device: torch.device | None = None
+    ) -> None:
         self.shape, self.periods = tuple(shape), tuple(periods)
         self.axes = tuple(range(-len(shape), 0))
-        lines = [torch.fft.fftfreq(n, 1 / n, dtype=torch.float64, device=device).round() for n in shape]
+        lines = [
+            torch.fft.fftfreq(n, 1 / n, dtype=torch.float64, device=device).round() for n in shape
+        ]
         lines[-1] = lines[-1][: shape[-1] // 2 + 1].abs()
         self.modes = torch.meshgrid(*lines, indexing="ij")
         self._symbols: dict[Operator, Tensor] = {}
 
     def coordinates(self) -> tuple[Tensor, ...]:
-        lines = [torch.arange(n, dtype=torch.float64) * (p / n) for n, p in zip(self.shape, self.periods, strict=True)]
+        lines = [
+            torch.arange(n, dtype=torch.float64) * (p / n)
+            for n, p in zip(self.shape, self.periods, strict=True)
+        ]
         return torch.meshgrid(*lines, indexing="ij")
 
     def transform(self, field: Tensor) -> Tensor:
@@ -71,10 +79,12 @@ class Grid:
 
     def within(self, band: Sequence[int]) -> Tensor:
         """Which modes are at most `band` along every axis."""
-        return torch.stack([mode.abs() <= k for mode, k in zip(self.modes, band, strict=True)]).all(0)
+        return torch.stack([mode.abs() <= k for mode, k in zip(self.modes, band, strict=True)]).all(
+            0
+        )
 
     def band(self, field: Tensor) -> list[int]:
-        """Along each axis, the highest mode that stands out of the noise in (samples, channels, *grid)."""
+        """On each axis, the highest mode above the noise in (samples, channels, *grid)."""
         power = self.transform(field.double().nan_to_num()).abs().square().mean(0)
         band = []
         for axis, size in zip(self.axes, self.shape, strict=True):
@@ -84,10 +94,22 @@ class Grid:
             tail = line[:, -max(2, size // 8) :]
             # A flat tail is noise. One that still falls is signal, which the grid cuts off.
             half = tail.shape[1] // 2
-            flat = tail[:, :half].mean(1) < 1.15 * tail[:, half:].mean(1) * (1 + 2 / len(field) ** 0.5)
+            flat = tail[:, :half].mean(1) < 1.15 * tail[:, half:].mean(1) * (
+                1 + 2 / len(field) ** 0.5
+            )
             margin = ABOVE_NOISE + 3 / len(field) ** 0.5
             floor = (flat * margin * tail.mean(1)).maximum(FAINT * line[:, 1:].amax(1))
-            band.append(max(1, int(((line > floor[:, None]).any(0) * torch.arange(line.shape[1], device=line.device)).max())))
+            band.append(
+                max(
+                    1,
+                    int(
+                        (
+                            (line > floor[:, None]).any(0)
+                            * torch.arange(line.shape[1], device=line.device)
+                        ).max()
+                    ),
+                )
+            )
         return band
 
 
@@ -106,7 +128,11 @@ def resample(field: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def space_derivative(
-    field: Tensor, periods: Sequence[float], orders: Sequence[int], *, inverse_laplacian: bool = False
+    field: Tensor,
+    periods: Sequence[float],
+    orders: Sequence[int],
+    *,
+    inverse_laplacian: bool = False,
 ) -> Tensor:
     """A derivative of any order of a periodic field, whose last `len(periods)` axes are the grid.
 

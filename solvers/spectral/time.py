@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def time_derivative(
     rounding = min(2.4e-7 * float(t.abs().max()), 0.02 * float(even[1] - even[0]))
     if bool((t == t.float()).all()) and float((t - even).abs().max()) <= rounding:
         t = even  # even times that have been through float32
-    shaped = y.reshape(1, len(t), -1, y.shape[-1] if 1 < y.ndim and y.shape[-1] <= 16 else 1)
+    shaped = y.reshape(1, len(t), -1, y.shape[-1] if y.ndim > 1 and y.shape[-1] <= 16 else 1)
     scheme: Scheme = "fourier" if continuation else "periodic"
     fit = smooth(shaped.double(), (t - t[0]).to(y.device)[None], cutoff=cutoff, scheme=scheme)
     return fit.rates.reshape(y.shape).to(y.dtype if y.is_floating_point() else torch.float64)
@@ -78,7 +79,9 @@ def smooth(
         values[where], rates[where], trust[where] = (part[kept] for part in fit[:3])
         summary += torch.stack([fit.band, fit.error.nan_to_num(0, 0)]) * len(where[0])
         total += len(where[0])
-    return Fit(values, rates, trust * rates.isfinite().all(2, keepdim=True), *summary / max(total, 1))
+    return Fit(
+        values, rates, trust * rates.isfinite().all(2, keepdim=True), *summary / max(total, 1)
+    )
 
 
 def _records(
@@ -98,9 +101,9 @@ def _records(
                 continue
             count = math.ceil((length - size) / (0.75 * size)) + 1
             starts = np.linspace(first, last + 1 - size, count).round().astype(int).tolist()
-            seams = [(a + size + b) // 2 for a, b in zip(starts, starts[1:], strict=False)]
-            for record in zip(starts, [first, *seams], [*seams, last + 1], strict=True):
-                groups[size, regular].append(_Record(row, *record))
+            seams = [(a + size + b) // 2 for a, b in pairwise(starts)]
+            for bounds in zip(starts, [first, *seams], [*seams, last + 1], strict=True):
+                groups[size, regular].append(_Record(row, *bounds))
     for (length, _), records in groups.items():
         for index, record in enumerate(records):
             last = record.start + length - 1
@@ -121,7 +124,7 @@ def _stretches(steps: np.ndarray, kinks: np.ndarray) -> Iterator[tuple[int, int]
 
 
 def _regular(steps: np.ndarray) -> bool:
-    """Whether the times are even, or a smooth function of the sample's number, as log spacing is."""
+    """Whether the times are even, or smooth in the sample's number, as log spacing is."""
     if len(steps) < 8:
         return len(steps) < 2 or bool(np.ptp(steps) <= 1e-6 * steps[0])
     return bool(np.abs(np.diff(np.log(steps), 3)).max() <= 1e-5)
@@ -134,7 +137,13 @@ def _fit(y: Tensor, t: Tensor, regular: bool, cutoff: int | None, scheme: Scheme
     nothing = y.new_zeros(channels)
     if length == 2:  # all that two samples give is the slope at their midpoint
         slope = y.diff(dim=0) / t.diff(dim=0)[..., None, None]
-        return Fit(y.mean(0).expand_as(y), slope.expand_as(y), trusted, nothing + 1, y.diff(dim=0).flatten(0, 2).square().mean(0).sqrt() / 8)
+        return Fit(
+            y.mean(0).expand_as(y),
+            slope.expand_as(y),
+            trusted,
+            nothing + 1,
+            y.diff(dim=0).flatten(0, 2).square().mean(0).sqrt() / 8,
+        )
     if scheme == "central":
         rates = torch.gradient(y, dim=0)[0] / torch.gradient(t, dim=0)[0][..., None, None]
         return Fit(y, rates, trusted, nothing + 1, nothing)
@@ -155,4 +164,6 @@ def _pace(steps: Tensor) -> Tensor:
     """dt/dn at the samples, for steps that grow by a slowly changing ratio."""
     logs = steps.log()
     logs = torch.cat([2 * logs[:1] - logs[1:2], logs, 2 * logs[-1:] - logs[-2:-1]])
-    return ((logs[1:] + logs[:-1]) / 2).exp() * torch.sinc(logs.diff(dim=0) * (0.5j / math.pi)).real.reciprocal()
+    return ((logs[1:] + logs[:-1]) / 2).exp() * torch.sinc(
+        logs.diff(dim=0) * (0.5j / math.pi)
+    ).real.reciprocal()

@@ -11,7 +11,9 @@ FIELD = np.sin(np.pi * (X - T[:, None]))[None] * np.arange(1, 4)[:, None, None] 
 
 
 def read(path, **options):
-    return FileData(str(path), **{"time": "t", "states": ["s"], "space": ["x"]} | options).observed(whole=True)
+    return FileData(str(path), **{"time": "t", "states": ["s"], "space": ["x"]} | options).observed(
+        whole=True
+    )
 
 
 def save(path, **arrays):
@@ -24,7 +26,9 @@ def save(path, **arrays):
             for name, values in arrays.items():
                 if path.suffix == ".mat" and np.iscomplexobj(values):  # as MATLAB 7.3 stores it
                     values = values.copy().view([("real", "f8"), ("imag", "f8")])
-                file[name if path.suffix == ".mat" else f"group/{name}"] = values.T if path.suffix == ".mat" else values
+                file[name if path.suffix == ".mat" else f"group/{name}"] = (
+                    values.T if path.suffix == ".mat" else values
+                )
     return path
 
 
@@ -39,7 +43,14 @@ def test_formats_axis_orders_and_complex_storage(name, order, kind, tmp_path):
 
 
 def test_a_repeated_end_point_is_dropped(tmp_path):
-    data = read(save(tmp_path / "data.npz", t=T, x=np.arange(17) / 8, s=np.concatenate([FIELD, FIELD[..., :1]], -1)))
+    data = read(
+        save(
+            tmp_path / "data.npz",
+            t=T,
+            x=np.arange(17) / 8,
+            s=np.concatenate([FIELD, FIELD[..., :1]], -1),
+        )
+    )
     np.testing.assert_allclose(data.states[..., 0], FIELD)
     assert data.periods == (2.0,)
 
@@ -69,7 +80,11 @@ def test_controls_broadcast_and_a_separable_one_is_stored_so(tmp_path):
     path = save(tmp_path / "data.npz", t=T, x=X, s=FIELD, a=T**2, b=np.cos(np.pi * X), c=FIELD)
     data = read(path, controls=["a", "b"])
     assert isinstance(data.control, SeparableControl)
-    np.testing.assert_allclose(data.control(data.times)[1], np.stack(np.broadcast_arrays(T[:, None] ** 2, np.cos(np.pi * X)), -1), atol=1e-12)
+    np.testing.assert_allclose(
+        data.control(data.times)[1],
+        np.stack(np.broadcast_arrays(T[:, None] ** 2, np.cos(np.pi * X)), -1),
+        atol=1e-12,
+    )
     data = read(path, controls=["c"])
     np.testing.assert_allclose(data.control(data.times)[..., 0], FIELD, atol=1e-12)
 

@@ -48,10 +48,14 @@ FORMS = {
     "byte order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.rstrip(),
-    "comments": joined("# made, by hand", HEAD, *ROWS[:4], "# paused, then, resumed, twice, again", *ROWS[4:]),
+    "comments": joined(
+        "# made, by hand", HEAD, *ROWS[:4], "# paused, then, resumed, twice, again", *ROWS[4:]
+    ),
     "header behind a hash": joined("# " + HEAD, *ROWS),
     "header behind a percent sign": joined("% t x u", *(row.replace(",", " ") for row in ROWS)),
-    "title and metadata": joined('"Rig 4, results', "", "Date,2024-01-05", "Gain,2.5,0.1", "", *LINES),
+    "title and metadata": joined(
+        '"Rig 4, results', "", "Date,2024-01-05", "Gain,2.5,0.1", "", *LINES
+    ),
     "units row": joined(HEAD, "s,°C,m/s", *ROWS),
     "units row in Latin-1": joined(HEAD, "s,°C,m/s", *ROWS).encode("latin-1"),
     "empty rows": joined("", HEAD, "", *ROWS[:3], ",,", "", *ROWS[3:], "", ",,"),
@@ -70,9 +74,13 @@ def test_forms_of_text_give_the_clean_result(form, saved):
     np.testing.assert_allclose(read(saved(FORMS[form], "data.dat")), EXPECTED)
 
 
-@pytest.mark.parametrize("lines", [ROWS, LINES, ["A title", *ROWS]], ids=["bare", "header", "title"])
+@pytest.mark.parametrize(
+    "lines", [ROWS, LINES, ["A title", *ROWS]], ids=["bare", "header", "title"]
+)
 def test_columns_by_position(lines, saved):
-    np.testing.assert_allclose(read(saved(joined(*lines)), time=0, states=[1], controls=[2]), EXPECTED)
+    np.testing.assert_allclose(
+        read(saved(joined(*lines)), time=0, states=[1], controls=[2]), EXPECTED
+    )
 
 
 def test_a_single_column_with_decimal_commas(saved):
@@ -91,16 +99,30 @@ def test_spreadsheets_and_parquet(saved, tmp_path):
 
 
 def with_times(times):
-    return joined(HEAD, *(f'"{t}",{row.split(",", 1)[1]}' for t, row in zip(times, ROWS, strict=True)))
+    return joined(
+        HEAD, *(f'"{t}",{row.split(",", 1)[1]}' for t, row in zip(times, ROWS, strict=True))
+    )
 
 
 @pytest.mark.parametrize(
     "form",
-    ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y%m%d", "%Y/%m/%d"],
+    [
+        "%Y-%m-%d %H:%M:%S",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%d/%m/%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%d.%m.%Y",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%Y%m%d",
+        "%Y/%m/%d",
+    ],
 )
 def test_dates_count_in_seconds(form, saved):
     stamps = pd.date_range("2023-12-26", periods=12, freq="D")
-    np.testing.assert_allclose(read(saved(with_times(stamps.strftime(form))))[0, :, 0], 86400 * np.arange(12))
+    np.testing.assert_allclose(
+        read(saved(with_times(stamps.strftime(form))))[0, :, 0], 86400 * np.arange(12)
+    )
 
 
 def test_dates_across_a_change_of_offset(saved):
@@ -121,7 +143,11 @@ def test_day_and_month_that_cannot_be_told_apart_need_a_format(saved):
 
 
 @pytest.mark.parametrize(
-    ("times", "step"), [([f"{1.7e9 + k / 100:.2f}" for k in range(12)], 0.01), ([f"{k / 30:.3f}" for k in range(12)], 1 / 30)]
+    ("times", "step"),
+    [
+        ([f"{1.7e9 + k / 100:.2f}" for k in range(12)], 0.01),
+        ([f"{k / 30:.3f}" for k in range(12)], 1 / 30),
+    ],
 )
 def test_a_step_that_jitters_through_rounding_is_even(times, step, saved):
     steps = np.diff(read(saved(with_times(times)))[0, :, 0])
@@ -137,11 +163,19 @@ def test_times_that_are_really_uneven_stay_so(saved):
 def test_rows_and_a_glob_of_files(saved, tmp_path):
     saved(CLEAN, "a.csv")
     saved(CLEAN.replace(",", "\t"), "b.csv")
-    np.testing.assert_allclose(read(tmp_path / "*.csv", rows=":-2"), np.repeat(EXPECTED[:, :10], 2, 0))
+    np.testing.assert_allclose(
+        read(tmp_path / "*.csv", rows=":-2"), np.repeat(EXPECTED[:, :10], 2, 0)
+    )
 
 
 def test_empty_cells_are_unobserved_states_and_bridged_controls(saved):
-    values = read(saved(joined(HEAD, *(f"{k},{'' if k == 3 else k},{'' if k == 5 else k * k}" for k in range(12)))))
+    values = read(
+        saved(
+            joined(
+                HEAD, *(f"{k},{'' if k == 3 else k},{'' if k == 5 else k * k}" for k in range(12))
+            )
+        )
+    )
     assert np.isnan(values[0, :, 1]).nonzero()[0].tolist() == [3]
     assert values[0, 5, 2] == pytest.approx(25)
 
@@ -156,20 +190,32 @@ REFUSED = {
     "infinity": (replaced(5, "0.75,1,inf"), r"line 5, column 'u': 'inf'"),
     "word as a time": (replaced(5, "soon,1,1"), r"line 5, column 't': 'soon'"),
     "no time": (replaced(5, ",1,1"), r"line 5, column 't': the cell is empty"),
-    "repeated time": (replaced(5, "0.5,9,9"), r"line 5: the time 0.5 is repeated from line 4.*--data.trajectory"),
+    "repeated time": (
+        replaced(5, "0.5,9,9"),
+        r"line 5: the time 0.5 is repeated from line 4.*--data.trajectory",
+    ),
     "extra cell": (replaced(5, "0.75,1,5,2"), r"line 5: there are more cells"),
     "extra cells": (replaced(5, "0,75,1,5,2,5"), r"line 5"),
     "unknown column": (replaced(1, "t,xx,u"), r"no column 'x'. Did you mean 'xx'"),
-    "twin columns": (joined("t,x,u,x", *(row + ",1" for row in ROWS)), r"more than one column is named 'x'"),
+    "twin columns": (
+        joined("t,x,u,x", *(row + ",1" for row in ROWS)),
+        r"more than one column is named 'x'",
+    ),
     "no header": (joined(*ROWS), r"no header, so give positions"),
     "few rows": (joined(*LINES[:4]), r"too few rows"),
     "header alone": (joined(HEAD), r"no row of numbers"),
     "empty": ("", r"empty"),
     "binary": (bytes(range(256)) * 9, r"not UTF-8 text"),
     "truncated": (CLEAN[:-8], r"line 13.*truncated"),
-    "lost control": (joined(*LINES[:3], *(row.rsplit(",", 1)[0] + "," for row in ROWS[2:])), r"line 4, column 'u': the control is missing"),
+    "lost control": (
+        joined(*LINES[:3], *(row.rsplit(",", 1)[0] + "," for row in ROWS[2:])),
+        r"line 4, column 'u': the control is missing",
+    ),
     "hidden gap": (replaced(5, "0.75,1").replace(",", " "), r"line 5: a cell is missing"),
-    "thousands or decimals": (joined("t\tx\tu", *(f"{k}\t1,{k}25\t1" for k in range(10))), r"line 2.*decimals or thousands"),
+    "thousands or decimals": (
+        joined("t\tx\tu", *(f"{k}\t1,{k}25\t1" for k in range(10))),
+        r"line 2.*decimals or thousands",
+    ),
 }
 
 
@@ -199,16 +245,25 @@ def test_splits_are_by_trajectory_where_there_are_several_and_else_by_time(saved
     several = FileData(str(saved(joined("run,t,x", *rows))), **options)
     parts = [*several.splits[:2], *several.test_sets()]
     assert [len(part) for part in parts] == [5, 3, 2]
-    assert sorted(float(x) for part in parts for x in part.states[:, 0, 0]) == list(range(0, 1000, 100))
+    assert sorted(float(x) for part in parts for x in part.states[:, 0, 0]) == list(
+        range(0, 1000, 100)
+    )
     single = FileData(str(saved(joined("run,t,x", *rows[:100]))), **options)
     parts = [*single.splits, *single.test_sets()]
-    assert [(int(p.context), int(p.lengths)) for p in parts] == [(0, 50), (50, 80), (0, 80), (80, 100)]
+    assert [(int(p.context), int(p.lengths)) for p in parts] == [
+        (0, 50),
+        (50, 80),
+        (0, 80),
+        (80, 100),
+    ]
 
 
 @given(
     seed=st.integers(0, 10**6),
     runs=st.integers(1, 4),
-    marks=st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", "."), ("\t", ","), (" ", ".")]),
+    marks=st.sampled_from(
+        [(",", "."), (";", ","), (";", "."), ("\t", "."), ("\t", ","), (" ", ".")]
+    ),
     order=st.sampled_from(["sorted", "interleaved", "reversed"]),
     above=st.sampled_from(["", "A title\n\n", "# note\n", "\ufeff"]),
     newline=st.sampled_from(["\n", "\r\n"]),
@@ -216,20 +271,32 @@ def test_splits_are_by_trajectory_where_there_are_several_and_else_by_time(saved
     scale=st.sampled_from([1e-12, 1.0, 1e12]),
     suffix=st.sampled_from([".csv", ".txt", ".tsv", ".xlsx", ".parquet"]),
 )
-def test_random_trajectories_survive_a_random_form(seed, runs, marks, order, above, newline, case, scale, suffix):
+def test_random_trajectories_survive_a_random_form(
+    seed, runs, marks, order, above, newline, case, scale, suffix
+):
     random = np.random.default_rng(seed)
     values = random.standard_normal((runs, 9, 3)) * scale
     values[..., 0] = random.uniform(0.1, 1, (runs, 9)).cumsum(1)
     values[..., 0] -= values[:, :1, 0]
-    frame = pd.DataFrame(values.reshape(-1, 3), columns=["t", "x", "u"]).assign(run=np.repeat(list("abcd")[:runs], 9))
-    frame = {"sorted": frame, "interleaved": frame.sort_values("t", kind="stable"), "reversed": frame[::-1]}[order]
+    frame = pd.DataFrame(values.reshape(-1, 3), columns=["t", "x", "u"]).assign(
+        run=np.repeat(list("abcd")[:runs], 9)
+    )
+    frame = {
+        "sorted": frame,
+        "interleaved": frame.sort_values("t", kind="stable"),
+        "reversed": frame[::-1],
+    }[order]
     frame = frame[random.permutation(frame.columns)].rename(columns=case)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"data{suffix}"
         if suffix in (".xlsx", ".parquet"):
             (frame.to_excel if suffix == ".xlsx" else frame.to_parquet)(path, index=False)
         else:
-            text = above + frame.to_csv(sep=marks[0], decimal=marks[1], index=False, lineterminator="\n")
+            text = above + frame.to_csv(
+                sep=marks[0], decimal=marks[1], index=False, lineterminator="\n"
+            )
             path.write_bytes(text.replace("\n", newline).encode())
         result = read(path, trajectory="run")
-    np.testing.assert_allclose(result, values[::-1] if order == "reversed" else values, rtol=1e-9, atol=1e-15 * scale)
+    np.testing.assert_allclose(
+        result, values[::-1] if order == "reversed" else values, rtol=1e-9, atol=1e-15 * scale
+    )

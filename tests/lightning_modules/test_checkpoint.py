@@ -10,7 +10,16 @@ from lightning_modules import load
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-TINY = ("--config", "fnode/cubic2d", "--data.trajectories", 6, "--data.validation_trajectories", 3, "--data.test_trajectories", 3)
+TINY = (
+    "--config",
+    "fnode/cubic2d",
+    "--data.trajectories",
+    6,
+    "--data.validation_trajectories",
+    3,
+    "--data.test_trajectories",
+    3,
+)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -31,7 +40,9 @@ class Planted:
 def test_a_file_that_is_not_ours_is_refused_and_none_of_it_runs(oscillator, refused, tmp_path):
     path, marker = tmp_path / "other.ckpt", tmp_path / "ran"
     good = torch.load(oscillator.checkpoint, weights_only=True)
-    foreign = good | {"fieldfit": good["fieldfit"] | {"data": {"class_path": "this.Data", "init_args": {}}}}
+    foreign = good | {
+        "fieldfit": good["fieldfit"] | {"data": {"class_path": "this.Data", "init_args": {}}}
+    }
     for content in ({"state_dict": {}}, [1], good | {"extra": Planted(marker)}, foreign):
         torch.save(content, path)
         assert "not a fieldfit checkpoint" in refused("test", "--ckpt_path", path)
@@ -46,19 +57,38 @@ def test_a_file_that_is_not_ours_is_refused_and_none_of_it_runs(oscillator, refu
 def test_a_users_field_class_needs_to_be_named_again(fit, refused, tmp_path, monkeypatch):
     (tmp_path / "own_field.py").write_text("import torch\nclass Affine(torch.nn.Linear): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
-    run = fit("--config", "fde/sd", "--model.field", "own_field.Affine", "--model.interval", "false")
+    run = fit(
+        "--config", "fde/sd", "--model.field", "own_field.Affine", "--model.interval", "false"
+    )
     del sys.modules["own_field"]
     assert "--model.field own_field.Affine" in refused("test", "--ckpt_path", run.checkpoint)
     assert "own_field" not in sys.modules
     assert run.test("--model.field", "own_field.Affine")["test/relative_mse"] < 1e-8
-    assert float(load(run.checkpoint, field="own_field.Affine").alpha) == pytest.approx(0.8, abs=1e-3)
+    assert float(load(run.checkpoint, field="own_field.Affine").alpha) == pytest.approx(
+        0.8, abs=1e-3
+    )
 
 
-SPARSE_MLP = (*TINY, "--data.samples", 51, "--model.field", "mlp", "--model.width", 8, "--model.epochs", 3, "--model.steps", 40)
+SPARSE_MLP = (
+    *TINY,
+    "--data.samples",
+    51,
+    "--model.field",
+    "mlp",
+    "--model.width",
+    8,
+    "--model.epochs",
+    3,
+    "--model.steps",
+    40,
+)
 CASES = {
     "after an augmentation": ((*TINY, "--data.samples", 51, "--model.threshold", 1e-6), 2),
     "inside Adam": ((*SPARSE_MLP, "--model.augmentations", 1), 2),
-    "before the finish": (("--config", "fde/ro", "--data.noise", 0.01, "--model.interval", "false"), 2),
+    "before the finish": (
+        ("--config", "fde/ro", "--data.noise", 0.01, "--model.interval", "false"),
+        2,
+    ),
 }
 
 
@@ -78,7 +108,17 @@ def test_a_loss_that_turns_nan_falls_back_to_the_last_good_state(fit, monkeypatc
             yield sum(p.sum() for p in model.field.network.parameters()) * torch.nan
 
     monkeypatch.setattr("lightning_modules.stages.matching.gradient_losses", poisoned)
-    run = fit(*TINY, "--data.samples", 30, "--model.augmentations", 0, "--model.finish", "false", "--model.steps", 2)
+    run = fit(
+        *TINY,
+        "--data.samples",
+        30,
+        "--model.augmentations",
+        0,
+        "--model.finish",
+        "false",
+        "--model.steps",
+        2,
+    )
     assert "turned NaN" in capsys.readouterr().out
     model = load(run.checkpoint)
     assert not model.field.uses_network

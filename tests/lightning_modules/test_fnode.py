@@ -8,7 +8,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_modules import load
 from lightning_modules.fields.equation import coefficients
 
-SMALL = ("--data.trajectories", 12, "--data.validation_trajectories", 4, "--data.test_trajectories", 6)
+SMALL = (
+    "--data.trajectories",
+    12,
+    "--data.validation_trajectories",
+    4,
+    "--data.test_trajectories",
+    6,
+)
 QUIET = ("--trainer.logger", "false", "--config", "fnode/file")
 
 
@@ -20,7 +27,11 @@ def saved(frame, path):
 def terms(model):
     table, names = coefficients(model.field), model.input_names
     return [
-        {" ".join(names[k] for k in term): float(c) for term, c in zip(model.field.terms, column, strict=True) if c}
+        {
+            " ".join(names[k] for k in term): float(c)
+            for term, c in zip(model.field.terms, column, strict=True)
+            if c
+        }
         for column in table.T
     ]
 
@@ -42,7 +53,17 @@ def test_tensorboard_has_the_curves_the_options_and_a_figure(oscillator):
 
 
 def test_augmentation_doubles_the_samples_and_the_error_falls(fit):
-    run = fit("--config", "fnode/cubic2d", *SMALL, "--data.samples", 51, "--model.finish", "false", "--model.threshold", 1e-6)
+    run = fit(
+        "--config",
+        "fnode/cubic2d",
+        *SMALL,
+        "--data.samples",
+        51,
+        "--model.finish",
+        "false",
+        "--model.threshold",
+        1e-6,
+    )
     (_, before, _), (name, after, kept), *_ = run.stages()
     assert (name, kept) == ("least squares (N = 101)", True)
     assert after < before / 5
@@ -53,7 +74,10 @@ def test_augmentation_doubles_the_samples_and_the_error_falls(fit):
 
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [(("--data.noise", 0.05), 1e-3), (("--data.samples", 200, "--data.random_times", "true", "--data.missing", 0.1), 1e-5)],
+    [
+        (("--data.noise", 0.05), 1e-3),
+        (("--data.samples", 200, "--data.random_times", "true", "--data.missing", 0.1), 1e-5),
+    ],
     ids=["noise", "random times and empty cells"],
 )
 def test_imperfect_samples(options, limit, fit):
@@ -65,7 +89,14 @@ def test_a_system_that_is_not_polynomial_gets_a_network_in_any_units(fit, table,
         frame = table(lambda x, v, u: [v, u - x - np.tanh(3 * v)], runs, seed)
         return frame.assign(t=frame.t * 1e-5, x=frame.x * 1e12, v=frame.v * 1e-12, u=frame.u + 300)
 
-    run = fit(*QUIET, "--data.path", saved(data(20, 0), tmp_path / "a.csv"), *columns, "--model.threshold", 1e-7)
+    run = fit(
+        *QUIET,
+        "--data.path",
+        saved(data(20, 0), tmp_path / "a.csv"),
+        *columns,
+        "--model.threshold",
+        1e-7,
+    )
     metrics = run.test("--data.path", saved(data(4, 1), tmp_path / "b.csv"))
     assert metrics["test/relative_mse"] < 1e-4
     assert metrics["network_share"] > 0.01
@@ -74,11 +105,25 @@ def test_a_system_that_is_not_polynomial_gets_a_network_in_any_units(fit, table,
 def test_constant_columns_and_a_parameter_for_each_trajectory(fit, tmp_path):
     def data(rates):
         t = np.linspace(0, 2, 40)
-        runs = [pd.DataFrame({"run": k, "t": t, "x": (1 + k % 3) * np.exp(-r * t), "r": r}) for k, r in enumerate(rates)]
+        runs = [
+            pd.DataFrame({"run": k, "t": t, "x": (1 + k % 3) * np.exp(-r * t), "r": r})
+            for k, r in enumerate(rates)
+        ]
         return pd.concat(runs).assign(c=7.0, u=0.0)
 
-    options = ("--data.time", "t", "--data.states", "[x,c]", "--data.controls", "[r,u]", "--data.trajectory", "run")
-    run = fit(*QUIET, "--data.path", saved(data(np.linspace(0.5, 2, 8)), tmp_path / "a.csv"), *options)
+    options = (
+        "--data.time",
+        "t",
+        "--data.states",
+        "[x,c]",
+        "--data.controls",
+        "[r,u]",
+        "--data.trajectory",
+        "run",
+    )
+    run = fit(
+        *QUIET, "--data.path", saved(data(np.linspace(0.5, 2, 8)), tmp_path / "a.csv"), *options
+    )
     assert run.test("--data.path", saved(data([0.77, 1.3]), tmp_path / "b.csv"))["test/mse"] < 1e-10
 
 
@@ -94,12 +139,28 @@ def test_a_control_that_is_held_between_samples_is_found_out(fit, tmp_path):
     assert run.test("--data.path", saved(data(1), tmp_path / "b.csv"))["test/relative_mse"] < 1e-8
 
 
-def test_an_unmeasured_state_is_added_and_estimated_from_the_history(fit, duffing, columns, tmp_path):
-    run = fit(*QUIET, "--data.path", saved(duffing(8, 0), tmp_path / "a.csv"), *columns, "--data.states", "[x]")
+def test_an_unmeasured_state_is_added_and_estimated_from_the_history(
+    fit, duffing, columns, tmp_path
+):
+    run = fit(
+        *QUIET,
+        "--data.path",
+        saved(duffing(8, 0), tmp_path / "a.csv"),
+        *columns,
+        "--data.states",
+        "[x]",
+    )
     new = duffing(1, 1)
-    assert run.test("--data.path", saved(new, tmp_path / "b.csv"), "--data.context", 20)["test/relative_mse"] < 1e-6
+    assert (
+        run.test("--data.path", saved(new, tmp_path / "b.csv"), "--data.context", 20)[
+            "test/relative_mse"
+        ]
+        < 1e-6
+    )
     model = load(run.checkpoint)
-    np.testing.assert_allclose(model.simulate(None, new.t, new.u, history=new.x[:20]), new.x, atol=1e-3)
+    np.testing.assert_allclose(
+        model.simulate(None, new.t, new.u, history=new.x[:20]), new.x, atol=1e-3
+    )
     with pytest.raises(ValueError, match="history"):
         model.simulate([1.0], new.t, new.u)
 
@@ -113,7 +174,9 @@ def test_bands_hold_their_share_of_noisy_samples(fit, duffing, columns, tmp_path
     run = fit(*QUIET, "--data.path", saved(noisy(15, 0), tmp_path / "a.csv"), *columns)
     new = noisy(20, 1)
     for context in (1, 30):
-        filled = run.predict(saved(new, tmp_path / "b.csv"), "--data.context", context, "--interval", 0.9)
+        filled = run.predict(
+            saved(new, tmp_path / "b.csv"), "--data.context", context, "--interval", 0.9
+        )
         inside = new.x.between(filled.x_low, filled.x_high)[filled.x_low.notna()]
         assert len(inside) == 20 * (121 - context)
         assert 0.85 <= inside.mean() <= 0.97
@@ -121,14 +184,25 @@ def test_bands_hold_their_share_of_noisy_samples(fit, duffing, columns, tmp_path
 
 def test_neural_ode_learns_through_the_solver(fit, duffing, columns, tmp_path):
     path = saved(duffing(12, 0), tmp_path / "a.csv")
-    options = ("--model.field", "mlp", "--model.epochs", 3, "--model.finish", "false", "--model.window", 6)
+    options = (
+        "--model.field",
+        "mlp",
+        "--model.epochs",
+        3,
+        "--model.finish",
+        "false",
+        "--model.window",
+        6,
+    )
     run = fit("--config", "node/file", "--data.path", path, *columns, *options)
     assert run.test("--data.path", path)["test/relative_mse"] < 0.03
 
 
 def test_a_pde_is_found_and_rolled_out_on_a_finer_grid(fit):
     run = fit("--config", "fnode/dr", *SMALL, "--data.samples", 200, "--data.points", 32)
-    assert terms(load(run.checkpoint)) == [pytest.approx({"u": 1, "s_xx": 0.01, "s s": 0.01}, rel=1e-3)]
+    assert terms(load(run.checkpoint)) == [
+        pytest.approx({"u": 1, "s_xx": 0.01, "s s": 0.01}, rel=1e-3)
+    ]
     assert run.test("--data.points", 128)["test/mse"] < 1e-9
 
 
@@ -145,15 +219,34 @@ def test_a_users_field_in_two_dimensions_is_filled_in_its_own_layout(fit, tmp_pa
     def save(name, nx, ny, known):
         x, y = np.linspace(0, 2 * np.pi, nx + 1), np.arange(ny) * 2 * np.pi / ny
         field = sum(
-            random.normal() * np.exp(-0.1 * (a * a + b * b) * t) * np.cos(a * (x[:, None, None] - t) + b * y[:, None] + random.normal())
+            random.normal()
+            * np.exp(-0.1 * (a * a + b * b) * t)
+            * np.cos(a * (x[:, None, None] - t) + b * y[:, None] + random.normal())
             for a in range(4)
             for b in range(-3, 4)
         )
-        np.savez(tmp_path / name, t=t, x=x, y=y, s=np.where(np.arange(30) < known, field, np.nan), note=np.arange(3))
+        np.savez(
+            tmp_path / name,
+            t=t,
+            x=x,
+            y=y,
+            s=np.where(np.arange(30) < known, field, np.nan),
+            note=np.arange(3),
+        )
         return field
 
     save("a.npz", 16, 12, 30)
-    run = fit(*QUIET, "--data.path", tmp_path / "a.npz", "--data.time", "t", "--data.states", "[s]", "--data.space", "[x,y]")
+    run = fit(
+        *QUIET,
+        "--data.path",
+        tmp_path / "a.npz",
+        "--data.time",
+        "t",
+        "--data.states",
+        "[s]",
+        "--data.space",
+        "[x,y]",
+    )
     truth = save("b.npz", 32, 20, 2)
     filled = np.load(run.predict(tmp_path / "b.npz", suffix=".npz"))
     np.testing.assert_allclose(filled["s"], truth, atol=1e-4)
@@ -162,11 +255,17 @@ def test_a_users_field_in_two_dimensions_is_filled_in_its_own_layout(fit, tmp_pa
 
 def test_simulate_takes_arrays_tensors_batches_and_functions(oscillator, duffing):
     model, new = load(oscillator.checkpoint), duffing(2, 5)
-    states, u = (new[names].to_numpy().reshape(2, 121, -1).swapaxes(0, 1) for names in (["x", "v"], ["u"]))
+    states, u = (
+        new[names].to_numpy().reshape(2, 121, -1).swapaxes(0, 1) for names in (["x", "v"], ["u"])
+    )
     t = new.t[:121].to_numpy()
     np.testing.assert_allclose(model.simulate(states[0], t, u), states, atol=1e-4)
-    single = model.simulate(torch.tensor(states[0, 0]).float(), torch.tensor(t + 1.7e9), torch.tensor(u[:, 0]))
+    single = model.simulate(
+        torch.tensor(states[0, 0]).float(), torch.tensor(t + 1.7e9), torch.tensor(u[:, 0])
+    )
     assert single.dtype == torch.float32
     np.testing.assert_allclose(single, states[:, 0], atol=1e-4)
-    constant, function = (model.simulate([0, 0], [0, 80], controls) for controls in ([1.5], lambda t: 1.5))
+    constant, function = (
+        model.simulate([0, 0], [0, 80], controls) for controls in ([1.5], lambda t: 1.5)
+    )
     np.testing.assert_allclose([constant[-1], function[-1]], [[1, 0], [1, 0]], atol=1e-4)

@@ -29,16 +29,34 @@ def test_the_order_and_the_three_tests(relaxing):
     metrics = relaxing.test()
     assert metrics["alpha_low"] < 0.6 < metrics["alpha_high"] < metrics["alpha_low"] + 0.005
     assert metrics["alpha"] == pytest.approx(0.6, abs=1e-4)
-    assert max(metrics[f"test/{name}_mse"] for name in ("reconstruction", "extrapolation", "completion")) < 1e-9
+    assert (
+        max(
+            metrics[f"test/{name}_mse"]
+            for name in ("reconstruction", "extrapolation", "completion")
+        )
+        < 1e-9
+    )
     assert "joint" in [name for name, *_ in relaxing.stages()]
     tags = EventAccumulator(str(relaxing.folder)).Reload().Tags()
     assert "alpha" in tags["scalars"]
     assert "alpha/profile" in tags["images"]
 
 
-@pytest.mark.parametrize(("system", "alpha", "field"), [("pg", 0.3, "default"), ("rc", 0.99, "default"), ("sd", 0.8, "mlp")])
+@pytest.mark.parametrize(
+    ("system", "alpha", "field"),
+    [("pg", 0.3, "default"), ("rc", 0.99, "default"), ("sd", 0.8, "mlp")],
+)
 def test_the_order_is_found(system, alpha, field, fit):
-    run = fit("--config", f"fde/{system}", "--data.alpha", alpha, "--model.field", field, "--model.interval", "false")
+    run = fit(
+        "--config",
+        f"fde/{system}",
+        "--data.alpha",
+        alpha,
+        "--model.field",
+        field,
+        "--model.interval",
+        "false",
+    )
     assert float(load(run.checkpoint).alpha) == pytest.approx(alpha, abs=0.002)
 
 
@@ -49,7 +67,18 @@ def test_an_ordinary_system_shows_no_memory(fit, capsys):
 
 
 def test_one_noisy_curve_does_not_determine_the_order(fit, capsys):
-    facts = load(fit("--config", "fde/pg", "--data.alpha", 0.5, "--data.noise", 0.01, "--data.trajectories", 1).checkpoint).facts
+    facts = load(
+        fit(
+            "--config",
+            "fde/pg",
+            "--data.alpha",
+            0.5,
+            "--data.noise",
+            0.01,
+            "--data.trajectories",
+            1,
+        ).checkpoint
+    ).facts
     output = capsys.readouterr().out
     assert "do not determine α" in output
     assert "assumes the simplest field" in output
@@ -64,8 +93,21 @@ def test_the_published_recipe_starts_at_099_and_trains_the_order(fit):
 
 def test_an_origin_that_was_not_sampled_and_times_over_decades(fit, tmp_path):
     t = np.logspace(-2, 4, 50)
-    path = saved(pd.DataFrame({"t": 5 + t, "y": 1e8 * (1 + 3 * relaxation(t, 0.45, 0.2))}), tmp_path / "a.csv")
-    run = fit(*FILE, "--data.path", path, "--data.states", "y", "--data.origin", 5, "--model.loss", "relative")
+    path = saved(
+        pd.DataFrame({"t": 5 + t, "y": 1e8 * (1 + 3 * relaxation(t, 0.45, 0.2))}),
+        tmp_path / "a.csv",
+    )
+    run = fit(
+        *FILE,
+        "--data.path",
+        path,
+        "--data.states",
+        "y",
+        "--data.origin",
+        5,
+        "--model.loss",
+        "relative",
+    )
     metrics = run.test("--data.path", path)
     assert metrics["alpha"] == pytest.approx(0.45, abs=1e-3)
     assert metrics["test/mean_relative_error"] < 1e-4
@@ -76,9 +118,22 @@ def test_an_order_for_each_state_with_ragged_uneven_trajectories(fit, tmp_path):
     for run, count in enumerate((60, 45, 80, 70)):
         t = np.append(0, np.sort(random.uniform(0, count / 8, count)))
         a, b = random.uniform(-2, 2, 2)
-        frames.append(pd.DataFrame({"run": run, "t": t, "a": a * relaxation(t, 0.4), "b": b * relaxation(t, 0.9)}))
-    options = ("--data.states", "[a,b]", "--data.trajectory", "run", "--model.order_per_state", "true")
-    facts = load(fit(*FILE, "--data.path", saved(pd.concat(frames), tmp_path / "a.csv"), *options).checkpoint).facts
+        frames.append(
+            pd.DataFrame(
+                {"run": run, "t": t, "a": a * relaxation(t, 0.4), "b": b * relaxation(t, 0.9)}
+            )
+        )
+    options = (
+        "--data.states",
+        "[a,b]",
+        "--data.trajectory",
+        "run",
+        "--model.order_per_state",
+        "true",
+    )
+    facts = load(
+        fit(*FILE, "--data.path", saved(pd.concat(frames), tmp_path / "a.csv"), *options).checkpoint
+    ).facts
     assert [facts["alpha/a"], facts["alpha/b"]] == pytest.approx([0.4, 0.9], abs=1e-3)
     assert facts["alpha_low/b"] < 0.9 < facts["alpha_high/b"]
 
@@ -91,16 +146,42 @@ def test_a_held_control_with_a_direct_term(fit, tmp_path):
         return pd.DataFrame({"t": t, "y": z + 2 * u, "u": u})
 
     path = saved(data([(1, 1), (6, -2), (11, 1.5), (17, -1)]), tmp_path / "a.csv")
-    run = fit(*FILE, "--data.path", path, "--data.states", "y", "--data.controls", "u", "--model.interval", "false")
+    run = fit(
+        *FILE,
+        "--data.path",
+        path,
+        "--data.states",
+        "y",
+        "--data.controls",
+        "u",
+        "--model.interval",
+        "false",
+    )
     assert float(load(run.checkpoint).flow.direct.detach()) == pytest.approx(2, abs=1e-2)
-    assert run.test("--data.path", saved(data([(3, -0.5), (4, 1)]), tmp_path / "b.csv"))["test/relative_mse"] < 1e-5
+    assert (
+        run.test("--data.path", saved(data([(3, -0.5), (4, 1)]), tmp_path / "b.csv"))[
+            "test/relative_mse"
+        ]
+        < 1e-5
+    )
 
 
 def test_time_as_an_input(fit, tmp_path):
     t = torch.linspace(0, 5, 80, dtype=torch.float64)
     y = fdeint(lambda t, y: 0.5 * t - y, torch.tensor([2.0, -1.0, 0.5]).double(), t, 0.6, tol=1e-7)
-    frame = pd.DataFrame({"run": np.tile(range(3), 80), "t": t.repeat_interleave(3), "y": y.flatten()})
-    options = ("--data.states", "y", "--data.trajectory", "run", "--model.time_input", "true", "--model.interval", "false")
+    frame = pd.DataFrame(
+        {"run": np.tile(range(3), 80), "t": t.repeat_interleave(3), "y": y.flatten()}
+    )
+    options = (
+        "--data.states",
+        "y",
+        "--data.trajectory",
+        "run",
+        "--model.time_input",
+        "true",
+        "--model.interval",
+        "false",
+    )
     model = load(fit(*FILE, "--data.path", saved(frame, tmp_path / "a.csv"), *options).checkpoint)
     assert float(model.alpha) == pytest.approx(0.6, abs=1e-3)
     np.testing.assert_allclose(model.simulate([2.0], t), y[:, :1], atol=1e-3)
@@ -109,7 +190,9 @@ def test_time_as_an_input(fit, tmp_path):
 def test_a_history_goes_into_the_memory(relaxing):
     """The history was driven by a force that the model knows nothing of, and that then stops."""
     model, t = load(relaxing.checkpoint), torch.linspace(0, 10, 201, dtype=torch.float64)
-    truth = fdeint(lambda t, y: 1 - y + torch.sin(t.clamp(max=torch.pi)) ** 2, t.new_tensor([0.5]), t, 0.6)
+    truth = fdeint(
+        lambda t, y: 1 - y + torch.sin(t.clamp(max=torch.pi)) ** 2, t.new_tensor([0.5]), t, 0.6
+    )
     predicted = model.simulate(None, t, history=truth[:70])
     torch.testing.assert_close(predicted, truth, atol=3e-3, rtol=0)
     assert (model.simulate(truth[69], t[69:]) - truth[69:]).abs().max() > 0.01

@@ -22,7 +22,9 @@ def sampled(times, values, degree=3):
 def test_trajectories_have_their_own_times_and_lengths():
     times = tensor([[0, 0.1, 1, 30], [0, 2, 2.5, 2.5]])
     y = ode.rollout(lambda y, u: -0.3 * y, tensor([[1], [2]]), times, NoControl(), ONE)
-    torch.testing.assert_close(y[..., 0], tensor([[1], [2]]) * (-0.3 * times).exp(), atol=1e-7, rtol=0)
+    torch.testing.assert_close(
+        y[..., 0], tensor([[1], [2]]) * (-0.3 * times).exp(), atol=1e-7, rtol=0
+    )
 
 
 def test_one_trajectory_that_blows_up_leaves_the_others_alone():
@@ -33,7 +35,9 @@ def test_one_trajectory_that_blows_up_leaves_the_others_alone():
 
 
 def test_a_stiff_system_is_solved():
-    y = ode.rollout(lambda y, u: 500 * (1 - y), tensor([[3]]), tensor([[0, 0.002, 1]]), NoControl(), ONE)
+    y = ode.rollout(
+        lambda y, u: 500 * (1 - y), tensor([[3]]), tensor([[0, 0.002, 1]]), NoControl(), ONE
+    )
     torch.testing.assert_close(y[0, :, 0], tensor([3, 1 + 2 / math.e, 1]), atol=1e-6, rtol=0)
 
 

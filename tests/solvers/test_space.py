@@ -44,10 +44,16 @@ def soliton_error(step, **options):
     grid = Grid((256,), (40.0,))
     (x,) = grid.coordinates()
     integrator = Integrator(
-        grid, [100], -grid.symbol(3)[None], lambda s, u: -6 * (s(0) * s(1))[:, None], lambda t: t[..., None, None]
+        grid,
+        [100],
+        -grid.symbol(3)[None],
+        lambda s, u: -6 * (s(0) * s(1))[:, None],
+        lambda t: t[..., None, None],
     )
     times = torch.tensor([[0.0, 2.0]], dtype=torch.float64)
-    *_, end = integrator.solve((0.5 / torch.cosh((x - 19) / 2) ** 2)[None, None], times, step, **options)
+    *_, end = integrator.solve(
+        (0.5 / torch.cosh((x - 19) / 2) ** 2)[None, None], times, step, **options
+    )
     return float((end[0, 0] - 0.5 / torch.cosh((x - 21) / 2) ** 2).abs().max())
 
 

@@ -12,7 +12,9 @@ def grid(count):
 
 
 def signal(t):
-    return torch.sin(20 * t + 1) * t.exp(), (20 * torch.cos(20 * t + 1) + torch.sin(20 * t + 1)) * t.exp()
+    return torch.sin(20 * t + 1) * t.exp(), (
+        20 * torch.cos(20 * t + 1) + torch.sin(20 * t + 1)
+    ) * t.exp()
 
 
 def error(estimate, truth):
@@ -52,7 +54,10 @@ def test_each_channel_is_smoothed_as_its_own_noise_asks():
 
 @pytest.mark.parametrize(
     ("t", "limit"),
-    [((noise(400).erf() / 2 + 0.5).sort().values, 1e-3), (torch.logspace(-2, 0, 600).double(), 1e-3)],
+    [
+        ((noise(400).erf() / 2 + 0.5).sort().values, 1e-3),
+        (torch.logspace(-2, 0, 600).double(), 1e-3),
+    ],
     ids=["random", "logarithmic"],
 )
 def test_uneven_times(t, limit):
