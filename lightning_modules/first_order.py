@@ -22,8 +22,7 @@ from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
 from lightning_modules.structure import choose_structure
 from solvers.spectral.space import Operator, operators
 
-# Validation runs side by side on stretches of up to this many samples, after some history.
-VALIDATION_WINDOW = 200
+# Validation runs side by side on windows of the trajectories, each after some history.
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 MOST_HISTORY = 32
 # Longer windows pin the field down better than noisy validation can show, so they may score this
@@ -51,7 +50,7 @@ class FirstOrderModel(FieldModel):
             | structure
         )
         vars(self).pop("validation_set", None)
-        inputs, rates, _ = self.flow.samples(self.targets())
+        inputs, rates, *_ = self.flow.samples(self.targets())
         size = rates.square().mean(0).sqrt()
         self.field.standardise(inputs, size)
         slowest = self.field.spread[: len(size)] / float(data.times.max())
@@ -68,8 +67,7 @@ class FirstOrderModel(FieldModel):
     def flow_of(self, field: Field) -> Flow:
         if self.names.space:
             return PartialFlow(
-                field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"]
-            )
+                field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"], weak=not self.hparams["all_inputs"])
         return OrdinaryFlow(field, self.spec["hidden"])
 
     @property
@@ -96,9 +94,7 @@ class FirstOrderModel(FieldModel):
         return self.data.targets(self.derivative(), whole)
 
     def samples(self, whole: bool = False) -> Samples:
-        samples = Samples(
-            *(part.to(self.device) for part in self.flow.samples(self.targets(whole)))
-        )
+        samples = self.flow.samples(self.targets(whole)).map(lambda part: part.to(self.device))
         if self.hparams["loss"] == "squared":
             return samples
         weights = self.weights_of(samples.inputs[:, : len(self.spread)]) * self.spread
@@ -109,6 +105,7 @@ class FirstOrderModel(FieldModel):
         data = self.data.splits.validation
         if data.grid:
             return partial_validation(self.interpolated(data), self.derivative(), self.spec["band"])
+        window = self.spec["window"]
         history = min(MOST_HISTORY, int(data.lengths.max()) // 8)
         history = (
             history
@@ -119,15 +116,15 @@ class FirstOrderModel(FieldModel):
         scored = data.lengths - first
         # Few windows would reward a model that happens to suit their starts, so these are
         # staggered.
-        copies = -(-FEWEST_WINDOWS // int((-(-scored // VALIDATION_WINDOW)).sum()))
+        copies = -(-FEWEST_WINDOWS // int((-(-scored // window)).sum()))
         rows = torch.arange(len(data)).repeat_interleave(copies)
         delay = (
             torch.arange(copies).repeat(len(data))
-            * scored[rows].clamp(max=VALIDATION_WINDOW)
+            * scored[rows].clamp(max=window)
             // (2 * copies)
         )
         windows = data.take(rows).windows(
-            VALIDATION_WINDOW + history, history, MOST_WINDOWS, first[rows] + delay
+            window + history, history, MOST_WINDOWS, first[rows] + delay
         )
         return windows if len(windows) else data
 

@@ -76,7 +76,7 @@ class FNODE(FirstOrderModel):
             cutoff: The highest mode in time, K. Chosen for each channel by default. A list gives
                 one for ODEs and one for each number of space axes.
             order: The highest spatial derivative. By default 4, or 2 in three dimensions.
-            all_inputs: Show a PDE's network every derivative, not just those that it needs.
+            all_inputs: As published, show a PDE's network every derivative and match every mode.
             augmentations: The most times that Algorithm 1 doubles the samples.
             threshold: The validation score, a share of the variance, that ends the fit.
             finish: End with multiple shooting on the raw samples, where it helps.

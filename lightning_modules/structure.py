@@ -35,6 +35,8 @@ EARNS, HOPELESS = 0.7, 0.1
 # A held control is assumed where it leaves this share of what a smooth one leaves unexplained.
 HELD = 0.3
 MOST_ANGLES = 4
+# Samples in a validation window.
+WINDOW = 200
 TRIAL_SAMPLES = 2**13
 
 
@@ -68,7 +70,7 @@ def _unexplained(samples: Samples) -> float:
     Random features are fitted to every other stretch of the table and tested on the rest.
     """
     generator = torch.Generator().manual_seed(0)
-    inputs, rates, weights = samples.draw(6000, generator)
+    inputs, rates, weights, *_ = samples.draw(6000, generator)
     x = (inputs - inputs.mean(0)) / inputs.std(0).clamp(min=1e-300)
     count = min(300, len(x) // 6)
     directions, shifts = (
@@ -110,12 +112,14 @@ def _ordinary(model: "FirstOrderModel") -> None:
         f"--model.angles takes places among the states, from 0 to {states - 1}",
     )
 
+    window = WINDOW
+
     def adopt(hidden: int, degree: int) -> None:
         count = states * (1 + hidden) + controls + 2 * len(angles)
         seen = [k for k in range(count) if k not in angles]
         terms = [[seen[k] for k in term] for term in ordinary_terms(len(seen))]
         structure = {"hidden": hidden, "degree": degree, "history": HIDDEN_HISTORY if hidden else 1}
-        model.adopt(structure | {"terms": terms, "seen": seen, "angles": angles})
+        model.adopt(structure | {"window": window, "terms": terms, "seen": seen, "angles": angles})
 
     def after_shooting(*lengths: int, select: bool = False) -> Score:
         best = model.score()
@@ -167,6 +171,10 @@ def _ordinary(model: "FirstOrderModel") -> None:
         and unexplained > UNEXPLAINED / 10
     ):
         angles, unexplained = _find_angles(model.samples(), states, unexplained)
+        adopt(hidden, degree)
+    if not controls and unexplained > UNEXPLAINED / 10 and int(data.lengths.max()) > WINDOW:
+        _stand_in(model)
+        window //= 4 if model.score().error > HOPELESS else 1  # in chaos, all long runs fail alike
         adopt(hidden, degree)
     may_hide = options["hidden"] is None and enough and unexplained > UNEXPLAINED
     if not (may_hide or may_hold):

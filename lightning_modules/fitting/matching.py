@@ -23,25 +23,37 @@ ROUNDING = 1e-13
 
 
 class Samples(NamedTuple):
-    """Inputs (rows, inputs), the rates to match (rows, outputs), and the residuals' weights."""
+    """Inputs (rows, inputs), the rates to match (rows, outputs), and the residuals' weights.
+
+    On a grid, each `group` of rows is a snapshot, and `project` keeps the part of its residuals
+    that is to be matched.
+    """
 
     inputs: Tensor
     rates: Tensor
     weights: Tensor
+    group: int = 1
+    project: Callable[[Tensor], Tensor] = lambda residuals: residuals
 
-    def take(self, rows: Tensor | slice) -> "Samples":
-        return Samples(*(part[rows] for part in self))
+    @property
+    def groups(self) -> int:
+        return len(self.inputs) // self.group
 
-    def blocks(self, size: int) -> Iterable["Samples"]:
-        return (self.take(slice(start, start + size)) for start in range(0, len(self.inputs), size))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        return Samples(change(self.inputs), change(self.rates), change(self.weights), *self[3:])
 
-    def draw(self, count: int, generator: torch.Generator) -> "Samples":
-        if count >= len(self.inputs):
-            return self
-        return self.take(torch.randperm(len(self.inputs), generator=generator)[:count])
+    def take(self, groups: Tensor | slice) -> "Samples":
+        return self.map(lambda part: part.unflatten(0, (-1, self.group))[groups].flatten(0, 1))
+
+    def blocks(self, rows: int) -> Iterable["Samples"]:
+        size = max(1, rows // self.group)
+        return (self.take(slice(start, start + size)) for start in range(0, self.groups, size))
+
+    def draw(self, rows: int, generator: torch.Generator) -> "Samples":
+        return self.take(torch.randperm(self.groups, generator=generator)[: -(-rows // self.group)])
 
     def errors(self, field: Field) -> Tensor:
-        return (field(self.inputs) - self.rates) * (self.weights / field.rate_scale)
+        return self.project(field(self.inputs) - self.rates) * (self.weights / field.rate_scale)
 
 
 class Matching(Problem):
@@ -58,9 +70,9 @@ class Matching(Problem):
 
     def normal(self) -> Normal:
         def block(samples: Samples) -> tuple[Tensor, Tensor]:
-            jacobian = self.tunables.jacobian(samples.inputs)
+            jacobian = samples.project(self.tunables.jacobian(samples.inputs)).contiguous()
             jacobian *= (samples.weights / self.field.rate_scale)[..., None]
-            return samples.errors(self.field).view(1, -1), jacobian.flatten(0, 1)[None]
+            return samples.errors(self.field).reshape(1, -1), jacobian.flatten(0, 1)[None]
 
         normal = normal_equations(map(block, self.samples.blocks(1024)), 0)
         return normal._replace(local=normal.local[:1])
@@ -71,7 +83,7 @@ def regression(field: Field, samples: Samples) -> Tensor:
     grams = []
     for output, scale in enumerate(field.rate_scale):
         total = samples.inputs.new_zeros(())
-        for inputs, rates, weights in samples.blocks(4096):
+        for inputs, rates, weights, *_ in samples.blocks(4096):
             table = torch.cat([field.monomials(inputs), rates[:, output, None] / scale], 1)
             table *= weights[:, output, None]
             total = total + table.T @ table

@@ -21,7 +21,7 @@ class Flow(ABC):
 
     @abstractmethod
     def samples(self, targets: Targets) -> Samples:
-        """The field's inputs and the rates to match, in random order."""
+        """The field's inputs and the rates to match."""
 
     @abstractmethod
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:

@@ -20,7 +20,7 @@ from solvers.spectral.exponential import Derivatives, Integrator, Nonlinear
 from solvers.spectral.space import Grid, Operator, resample
 
 # Points in the table of samples, and in one block of snapshots.
-SAMPLES = 2**17
+SAMPLES = 2**18
 BLOCK = 2**15
 REACTION_FEATURES = 40
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
@@ -55,7 +55,8 @@ def partial_validation(
 class PartialFlow(Flow):
     """`band` is the highest mode on each axis that enters a derivative, and `modes` a roll-out.
 
-    A roll-out has a grid of its own, so the data's may be as fine as it likes.
+    A roll-out has a grid of its own, so the data's may be as fine as it likes. Unless `weak`
+    is off, the network is matched in the lower half of the band, as the polynomial is.
     """
 
     def __init__(
@@ -64,9 +65,8 @@ class PartialFlow(Flow):
         operators: Sequence[Operator],
         periods: Sequence[float],
         band: Sequence[int],
-        modes: Sequence[int],
-    ) -> None:
-        self.field, self.operators = field, operators
+        modes: Sequence[int], weak: bool = True) -> None:
+        self.field, self.operators, self.weak = field, operators, weak
         self.periods, self.band, self.modes = periods, band, modes
         self.states = len(field.rate_scale)
         self.pointwise = len(field.centre) - self.states * len(operators)
@@ -88,29 +88,24 @@ class PartialFlow(Flow):
             max(1, BLOCK // targets.states[0, ..., 0].numel())
         )
 
+    def _low_modes(self, grid: Grid) -> Tensor:
+        """Where rates are matched. High derivatives magnify the noise and the aliasing above."""
+        return grid.within([max(min(k, 4), k // 2) for k in self.band])
+
     def samples(self, targets: Targets) -> Samples:
-        grid, generator = (
-            Grid(targets.states.shape[1:-1], self.periods),
-            torch.Generator().manual_seed(0),
-        )
-        share, parts = SAMPLES / targets.states[..., 0].numel(), []
-        for rows in self._blocks(targets):
-            inputs = self.inputs(targets.states[rows], targets.controls[rows]).flatten(0, -2)
-            rates = grid.invert(
-                grid.transform(targets.rates[rows].movedim(-1, 1)) * grid.within(self.band)
-            )
-            trust = targets.trust[rows].sqrt().repeat_interleave(len(inputs) // len(rows))
-            kept = torch.randperm(len(inputs), generator=generator)[
-                : math.ceil(share * len(inputs))
-            ]
-            parts.append(
-                (
-                    inputs[kept],
-                    rates.movedim(1, -1).flatten(0, -2)[kept],
-                    trust[kept, None].expand(-1, self.states),
-                )
-            )
-        return Samples(*(torch.cat(part) for part in zip(*parts, strict=True)))
+        grid = Grid(targets.states.shape[1:-1], self.periods, self.field.centre.device)
+        points, low = math.prod(grid.shape), self._low_modes(grid)
+        rows = evenly(len(targets.states), max(8, SAMPLES // points))
+        blocks = rows.split(max(1, BLOCK // points))
+        inputs = [self.inputs(targets.states[k], targets.controls[k]).flatten(0, -2) for k in blocks]
+        rates = targets.rates[rows].flatten(0, -2)
+        weights = targets.trust[rows].sqrt().repeat_interleave(points)[:, None].expand_as(rates)
+
+        def project(values: Tensor) -> Tensor:
+            fields = values.reshape(-1, *grid.shape, values[0].numel()).movedim(-1, 1)
+            return grid.invert(grid.transform(fields) * low).movedim(1, -1).reshape(values.shape)
+
+        return Samples(torch.cat(inputs), rates, weights, points, project if self.weak else lambda x: x)
 
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
         return self._weak_form(targets, self.field.monomials)
@@ -150,13 +145,10 @@ class PartialFlow(Flow):
     def _weak_form(
         self, targets: Targets, features: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, int]:
-        """A weak form: both sides are compared in the lower modes alone.
-
-        High derivatives magnify the noise and the aliasing in the upper ones.
-        """
+        """Gram matrices in the low modes alone."""
         device = self.field.centre.device
         grid = Grid(targets.states.shape[1:-1], self.periods, device)
-        low = grid.within([max(min(k, 4), k // 2) for k in self.band])
+        low = self._low_modes(grid)
         total = self.field.centre.new_zeros(())
         for rows in self._blocks(targets):
             states, rates, controls, trust = (part[rows].to(device) for part in targets[:4])

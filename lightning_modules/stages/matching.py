@@ -31,7 +31,7 @@ def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[flo
     field, samples = model.field, model.samples(whole)
     if not field.mask.any() or whole or model.schedule.record:  # else set-up has just done it
         choose_polynomial(model, samples, whole)
-    yield float(samples.take(slice(2**14)).errors(field).square().mean())
+    yield float(next(iter(samples.blocks(2**14))).errors(field).square().mean())
 
 
 def choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool = False) -> None:
@@ -60,16 +60,17 @@ def switch_network_on(model: "FirstOrderModel") -> None:
 
 def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Iterator[Tensor]:
     """Equation 5 on random batches, for the network alone."""
-    field, (inputs, rates, weights) = model.field, model.samples()
+    field, samples = model.field, model.samples()
     with torch.no_grad():
-        left = rates - field.polynomial(inputs)
-        weights = weights / torch.where(field.network_scale > 0, field.network_scale, torch.inf)
-    table = torch.cat([inputs, left, weights], 1)
-    sizes = [inputs.shape[1], left.shape[1], left.shape[1]]
+        left = samples.rates - field.polynomial(samples.inputs)
+        scale = torch.where(field.network_scale > 0, field.network_scale, torch.inf)
+    table = torch.cat([samples.inputs, left, samples.weights / scale], 1).unflatten(0, (-1, samples.group))
+    sizes = [samples.inputs.shape[1], left.shape[1], left.shape[1]]
+    count = -(-model.hparams["batch_size"] // samples.group)
     while True:
-        rows = torch.randint(len(table), (model.hparams["batch_size"],), generator=generator)
-        x, target, weight = table.index_select(0, rows.to(table.device)).split(sizes, 1)
-        errors = (field.residual(x) - target) * weight
+        rows = torch.randint(len(table), (count,), generator=generator).to(table.device)
+        x, target, weight = table.index_select(0, rows).flatten(0, 1).split(sizes, 1)
+        errors = samples.project(field.residual(x) - target) * weight
         yield errors.square().mean() if model.hparams["squared"] else errors.norm(dim=1).mean()
 
 
