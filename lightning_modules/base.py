@@ -19,8 +19,9 @@ from lightning_modules import bands, simulation
 from lightning_modules.callbacks.pictures import Pictures
 from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.fields.field import Field
-from lightning_modules.fields.networks import BUILT_IN, mlp, user_class, user_network
+from lightning_modules.fields.networks import BUILT_IN, mlp, user_network
 from lightning_modules.metrics import RolloutError, Score
+from lightning_modules.options import for_axes
 from lightning_modules.stages.base import Stage
 
 if TYPE_CHECKING:
@@ -31,9 +32,6 @@ LOG_EVERY = 20  # steps
 # Under the relative loss, a sample counts as at least this share of its state's spread.
 SMALLEST_SIZE = 1e-3
 REPORTED = ("mse", "rmse", "mae", "relative_l2", "relative_mse", "mean_relative_error", "diverged")
-INTERPOLATIONS = {"hold": 0, "linear": 1, "cubic": 3, "quintic": 5}
-POSITIVE = ("width", "depth", "epochs", "steps", "batch_size", "learning_rate", "window", "order")
-NOT_NEGATIVE = ("weight_decay", "threshold", "augmentations", "cutoff", "hidden")
 
 
 class FieldModel(LightningModule, ABC):
@@ -56,15 +54,6 @@ class FieldModel(LightningModule, ABC):
         self._errors: dict[str, RolloutError] = defaultdict(lambda: RolloutError().to(self.device))
         self._score: Score | None = None
         self._extra = torch.zeros(1)
-
-    def check_options(self) -> None:
-        if self.hparams["field"] not in BUILT_IN:
-            user_class(self.hparams["field"])
-        for name, value in self.hparams.items():
-            for number in value if isinstance(value, list) else [value]:
-                if isinstance(number, int | float) and name in (*POSITIVE, *NOT_NEGATIVE):
-                    allowed = 0 < number < 1e9 or (number == 0 and name in NOT_NEGATIVE)
-                    require(allowed, f"--model.{name} is out of range: {value}")
 
     @abstractmethod
     def prepare(self) -> None:
@@ -350,8 +339,3 @@ class FieldModel(LightningModule, ABC):
             "facts": self.facts,
             "data": self.data_config,
         }
-
-
-def for_axes(value: int | list[int] | None, axes: int) -> int | None:
-    """An option's value, where a list gives one for ODEs and one for each number of space axes."""
-    return value[min(axes, len(value) - 1)] if isinstance(value, list) else value

@@ -126,6 +126,10 @@ class Commands(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         options = self.config_init[self._command]["trainer"]
+        require(
+            "16-true" not in str(options["precision"]),
+            "fieldfit computes in float64, so --trainer.precision cannot be a true 16-bit one",
+        )
         callbacks = options["callbacks"] or []
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
         if options["enable_progress_bar"] is not False and not any(

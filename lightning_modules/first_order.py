@@ -8,7 +8,7 @@ from torch import Tensor
 
 from datamodules.targets import Derivative, Targets
 from datamodules.trajectories import Trajectories
-from lightning_modules.base import INTERPOLATIONS, FieldModel, for_axes
+from lightning_modules.base import FieldModel
 from lightning_modules.fields.equation import right_hand_sides
 from lightning_modules.fields.field import Field
 from lightning_modules.fitting.history import FEWEST_TO_JUDGE
@@ -17,6 +17,7 @@ from lightning_modules.flows.base import Flow
 from lightning_modules.flows.ordinary import OrdinaryFlow
 from lightning_modules.flows.partial import PartialFlow, partial_validation
 from lightning_modules.metrics import NOISE, Score
+from lightning_modules.options import INTERPOLATIONS, for_axes
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
 from lightning_modules.structure import choose_structure
@@ -67,7 +68,13 @@ class FirstOrderModel(FieldModel):
     def flow_of(self, field: Field) -> Flow:
         if self.names.space:
             return PartialFlow(
-                field, self._operators, self.spec["periods"], self.spec["band"], self.spec["modes"], weak=not self.hparams["all_inputs"])
+                field,
+                self._operators,
+                self.spec["periods"],
+                self.spec["band"],
+                self.spec["modes"],
+                weak=not self.hparams["all_inputs"],
+            )
         return OrdinaryFlow(field, self.spec["hidden"])
 
     @property
@@ -119,9 +126,7 @@ class FirstOrderModel(FieldModel):
         copies = -(-FEWEST_WINDOWS // int((-(-scored // window)).sum()))
         rows = torch.arange(len(data)).repeat_interleave(copies)
         delay = (
-            torch.arange(copies).repeat(len(data))
-            * scored[rows].clamp(max=window)
-            // (2 * copies)
+            torch.arange(copies).repeat(len(data)) * scored[rows].clamp(max=window) // (2 * copies)
         )
         windows = data.take(rows).windows(
             window + history, history, MOST_WINDOWS, first[rows] + delay

@@ -7,6 +7,7 @@ from datamodules.targets import Derivative
 from lightning_modules.callbacks.augmentation import Augmentation
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.metrics import NOISE, Score
+from lightning_modules.options import check
 from lightning_modules.stages import matching
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
@@ -94,7 +95,7 @@ class FNODE(FirstOrderModel):
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.check_options()
+        check(self.hparams)
         self.augmentation = Augmentation(self, augmentations) if augmentations else None
 
     def derivative(self) -> Derivative:

@@ -11,7 +11,7 @@ from torch import Tensor
 from datamodules.errors import require
 from datamodules.trajectories import Trajectories
 from lightning_modules import figures
-from lightning_modules.base import INTERPOLATIONS, FieldModel
+from lightning_modules.base import FieldModel
 from lightning_modules.fields.equation import right_hand_sides
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.library import USUAL_DEGREE, ordinary_terms
@@ -21,6 +21,7 @@ from lightning_modules.fitting.scan import Scan
 from lightning_modules.fitting.simulation import LOWEST_ORDER, SimulationFit
 from lightning_modules.flows.fractional import FractionalFlow
 from lightning_modules.metrics import Score
+from lightning_modules.options import INTERPOLATIONS, check
 from lightning_modules.stages import fractional
 from lightning_modules.stages.base import (
     ALWAYS,
@@ -85,7 +86,7 @@ class NeuralFDE(FieldModel):
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.check_options()
+        check(self.hparams)
         require(
             method == "trapezoid" or not (start or finish or interval),
             "--model.method pece needs --model.start, --model.finish and --model.interval false",

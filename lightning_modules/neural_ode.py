@@ -9,6 +9,7 @@ from torch import Tensor
 from datamodules.errors import require
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.options import check
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import GradientStage, Stage
 from solvers.ode import adaptive, march, stage_controls
@@ -60,8 +61,7 @@ class NeuralODE(FirstOrderModel):
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.check_options()
-        require(window >= 2, f"--model.window must be 2 or more, not {window}")
+        check(self.hparams)
 
     def prepare(self) -> None:
         require(

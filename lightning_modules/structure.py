@@ -11,12 +11,12 @@ from torch import Tensor
 
 from datamodules.errors import require
 from datamodules.trajectories import evenly
-from lightning_modules.base import INTERPOLATIONS
 from lightning_modules.fields.field import Field, with_angles
 from lightning_modules.fields.library import ordinary_terms, partial_terms
 from lightning_modules.fitting.least_squares import run
 from lightning_modules.fitting.matching import Samples, linear_candidate
 from lightning_modules.metrics import NOISE, Score
+from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import POOR
 from solvers.spectral.space import Grid, operators

@@ -65,7 +65,9 @@ class PartialFlow(Flow):
         operators: Sequence[Operator],
         periods: Sequence[float],
         band: Sequence[int],
-        modes: Sequence[int], weak: bool = True) -> None:
+        modes: Sequence[int],
+        weak: bool = True,
+    ) -> None:
         self.field, self.operators, self.weak = field, operators, weak
         self.periods, self.band, self.modes = periods, band, modes
         self.states = len(field.rate_scale)
@@ -97,7 +99,9 @@ class PartialFlow(Flow):
         points, low = math.prod(grid.shape), self._low_modes(grid)
         rows = evenly(len(targets.states), max(8, SAMPLES // points))
         blocks = rows.split(max(1, BLOCK // points))
-        inputs = [self.inputs(targets.states[k], targets.controls[k]).flatten(0, -2) for k in blocks]
+        inputs = [
+            self.inputs(targets.states[k], targets.controls[k]).flatten(0, -2) for k in blocks
+        ]
         rates = targets.rates[rows].flatten(0, -2)
         weights = targets.trust[rows].sqrt().repeat_interleave(points)[:, None].expand_as(rates)
 
@@ -105,7 +109,9 @@ class PartialFlow(Flow):
             fields = values.reshape(-1, *grid.shape, values[0].numel()).movedim(-1, 1)
             return grid.invert(grid.transform(fields) * low).movedim(1, -1).reshape(values.shape)
 
-        return Samples(torch.cat(inputs), rates, weights, points, project if self.weak else lambda x: x)
+        return Samples(
+            torch.cat(inputs), rates, weights, points, project if self.weak else lambda x: x
+        )
 
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
         return self._weak_form(targets, self.field.monomials)

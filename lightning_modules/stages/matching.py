@@ -64,7 +64,9 @@ def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Ite
     with torch.no_grad():
         left = samples.rates - field.polynomial(samples.inputs)
         scale = torch.where(field.network_scale > 0, field.network_scale, torch.inf)
-    table = torch.cat([samples.inputs, left, samples.weights / scale], 1).unflatten(0, (-1, samples.group))
+    table = torch.cat([samples.inputs, left, samples.weights / scale], 1).unflatten(
+        0, (-1, samples.group)
+    )
     sizes = [samples.inputs.shape[1], left.shape[1], left.shape[1]]
     count = -(-model.hparams["batch_size"] // samples.group)
     while True:

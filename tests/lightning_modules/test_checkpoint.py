@@ -83,8 +83,8 @@ SPARSE_MLP = (
     40,
 )
 CASES = {
-    "after an augmentation": ((*TINY, "--data.samples", 51, "--model.threshold", 1e-6), 2),
-    "inside Adam": ((*SPARSE_MLP, "--model.augmentations", 1), 2),
+    "after an augmentation": ((*TINY, "--data.samples", 71, "--model.threshold", 1e-5), 2),
+    "inside Adam": ((*SPARSE_MLP, "--model.augmentations", 0, "--model.finish", "false"), 2),
     "before the finish": (
         ("--config", "fde/ro", "--data.noise", 0.01, "--model.interval", "false"),
         2,

@@ -182,6 +182,18 @@ def test_bands_hold_their_share_of_noisy_samples(fit, duffing, columns, tmp_path
         assert 0.85 <= inside.mean() <= 0.97
 
 
+def test_an_angle_that_winds_up_acts_through_its_sine(fit, table, columns, tmp_path):
+    frame = table(lambda x, v, u: [v, 3 + u - 2 * np.sin(x) - v], 6, 0)
+    run = fit(*QUIET, "--data.path", saved(frame, tmp_path / "a.csv"), *columns)
+    assert load(run.checkpoint).field.angles == [0]
+    assert (
+        run.test("--data.path", saved(frame.assign(x=frame.x + 200 * np.pi), tmp_path / "b.csv"))[
+            "test/mse"
+        ]
+        < 1e-8
+    )
+
+
 def test_neural_ode_learns_through_the_solver(fit, duffing, columns, tmp_path):
     path = saved(duffing(12, 0), tmp_path / "a.csv")
     options = (
