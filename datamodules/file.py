@@ -160,7 +160,7 @@ class FileData(TrajectoryData):
             if data.grid
             else data.mask
         )
-        count, state = map(int, seen[lengths >= 2].sum((0, 1)).min(0))
+        count, state = map(int, seen.count_nonzero(1)[lengths >= 2].sum(0).min(0))
         require(
             not data.grid or int(seen.all(-1).sum()) == int(lengths.sum()),
             f"{self.path}: a field on a grid cannot be fitted with NaN in it; see --data.rows",

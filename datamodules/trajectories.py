@@ -48,7 +48,9 @@ class Trajectories:
 
     @property
     def lengths(self) -> Tensor:
-        return 1 + (self.times.diff() > 0).sum(1)
+        return (
+            1 + torch.searchsorted(self.times.contiguous(), self.times[:, -1:].contiguous())[:, 0]
+        )
 
     @property
     def mask(self) -> Tensor:
@@ -92,6 +94,11 @@ class Trajectories:
 
     def until(self, ends: Tensor, context: Tensor | int = 0) -> Self:
         """The first `ends[k]` samples of each trajectory."""
+        if bool((ends == ends[0]).all()):  # then nothing needs to be copied
+            times, states = (part[:, : int(ends[0])] for part in (self.times, self.states))
+            return replace(
+                self, times=times, states=states, context=torch.zeros_like(ends) + context
+            )
         rows = torch.arange(len(self), device=ends.device)
         return self.cut(rows, torch.zeros_like(rows), ends, context)
 

@@ -96,8 +96,8 @@ class SampledControl(Control):
         self._splines: dict[int, Tensor] = {}  # shared with every copy, as is the index
         self._index: list[Tensor] = []
         moves = (self._values[:, 1:] != self._values[:, :-1]).flatten(2)
-        after_move = (moves[:, 1:] & moves[:, :-1]).sum((0, 1))
-        self._stepped = after_move <= 0.25 * moves.sum((0, 1))
+        after_move = (moves[:, 1:] & moves[:, :-1]).count_nonzero((0, 1))
+        self._stepped = after_move <= 0.25 * moves.count_nonzero((0, 1))
 
     def __call__(self, t: Tensor) -> Tensor:
         device, t, rows = t.device, t.cpu().contiguous(), self._rows[:, None]

@@ -46,15 +46,18 @@ def elapsed(times: np.ndarray, origin: float | None, path: Path) -> np.ndarray:
         require(
             origin <= times[0], f"{path}: --data.origin is after the first sample, at {times[0]:g}"
         )
-    start = 0.0 if origin is None else times[0] - origin
-    return start + _evened(times)
+    return _evened(times) if origin is None else _evened(times) + (times[0] - origin)
 
 
 def _evened(times: np.ndarray) -> np.ndarray:
     """times − times[0], on an even grid if only the digits that were saved keep them off it."""
     since = times - times[0]
-    if len(times) < 4:
+    blocks = (since[k : k + 2**15 + 1] for k in range(0, len(since) - 1, 2**15))
+    if len(times) < 4 or all(
+        np.abs(np.diff(b) - since[1]).max() <= 1e-7 * since[1] for b in blocks
+    ):
         return since
+    steps = np.diff(since)
     ends = np.concatenate([times[:20], times[-20:]])
     large = ends[np.abs(ends) >= 10 ** np.floor(np.log10(np.abs(ends).max()))]
     size = np.abs(large).max()
@@ -67,7 +70,6 @@ def _evened(times: np.ndarray) -> np.ndarray:
         ).max() < 1e-3 and power > 1e3 * np.spacing(size):
             unit = max(unit, power)
             break
-    steps = np.diff(since)
     typical = np.median(steps[:10_000])
     counts = np.concatenate([[0], np.round(steps / typical).cumsum()])
     centred = counts - counts.mean()

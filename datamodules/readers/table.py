@@ -6,8 +6,6 @@ import mmap
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -102,14 +100,16 @@ def _read_text(path: Path, request: Request) -> Table:
         raise InputError(f"{path}: there is no row of numbers in its first {len(lines)} lines")
     separator, (names, first_row, width) = found
     check_size(path, int(path.stat().st_size / len(head) * head.count("\n")) * width)
+    rows, skipped = _source(path, first_row)
     try:
-        with _rows(path, first_row) as rows, warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # cells are checked one by one
             frame = pd.read_csv(
                 rows,
                 sep=r"\s+" if separator == layout.SPACES else separator,
                 header=None,
                 names=range(width + 1),  # one more, for a separator at the end of a line
+                skiprows=skipped,
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 encoding="utf-8-sig",
@@ -118,7 +118,7 @@ def _read_text(path: Path, request: Request) -> Table:
             )
     except pd.errors.ParserError as error:
         found_at = re.search(r"(line|row) (\d+)", str(error))
-        line = first_row + (int(found_at[2]) + (found_at[1] == "row") if found_at else 1)
+        line = first_row - skipped + (int(found_at[2]) + (found_at[1] == "row") if found_at else 1)
         cause = (
             "a quote is never closed"
             if "EOF" in str(error)
@@ -138,26 +138,19 @@ def _read_text(path: Path, request: Request) -> Table:
     return table
 
 
-@contextmanager
-def _rows(path: Path, first_row: int) -> Iterator[BinaryIO]:
-    """The file from its first data row on, with comment lines left blank, whatever they hold."""
+def _source(path: Path, first_row: int) -> tuple[Path | BinaryIO, int]:
+    """What pandas is to read, and the lines that it is to skip.
+
+    A stray quote in a title, or a comment's separators, would derail it, so those lines go first.
+    """
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
-        start = max(
-            (
-                end.end()
-                for end in itertools.islice(
-                    re.finditer(rb"\r\n?|\n", raw[: 4 * HEAD_CHARACTERS]), first_row
-                )
-            ),
-            default=0,
-        )
-        file.seek(start)
-        commented = any(raw.find(mark, start) >= 0 for mark in (b"#", b"%"))
-        yield (
-            io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", file.read()))
-            if commented
-            else file
-        )
+        ends = re.finditer(rb"\r\n?|\n", raw[: 4 * HEAD_CHARACTERS])
+        start = max((end.end() for end in itertools.islice(ends, first_row)), default=0)
+        regular = all(line.count(b'"') % 2 == 0 for line in raw[:start].splitlines())
+        regular = regular and raw[:start].count(b"\n") == first_row
+        if regular and all(raw.find(mark, start) < 0 for mark in (b"#", b"%")):
+            return path, first_row
+        return io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", raw[start:])), 0
 
 
 def _blank(column: pd.Series) -> pd.Series:
@@ -198,8 +191,8 @@ def _read_spreadsheet(path: Path, request: Request) -> Table:
     fallback = None
     with pd.ExcelFile(path, engine="openpyxl") as book:
         for sheet in book.sheet_names:
-            frame = book.parse(
-                sheet, header=None, dtype=object, keep_default_na=False, na_values=[""]
+            frame = pd.read_excel(
+                book, sheet, header=None, dtype=object, keep_default_na=False, na_values=[""]
             )
             frame.index += 1
             head = frame.head(HEAD_LINES).to_numpy()

@@ -57,11 +57,12 @@ class TableRecording(Recording):
         frame = self._table.frame
         empty = np.ones(len(frame), bool)
         for position in frame:
-            column = frame[position][empty]
+            column = frame[position]
             numeric = pd.api.types.is_numeric_dtype(column)
-            empty[empty] = (
-                column.isna() if numeric else column.astype(str).fillna("").str.strip() == ""
-            ).to_numpy()
+            blank = column.isna() if numeric else column.astype(str).fillna("").str.strip() == ""
+            empty &= blank.to_numpy()
+            if not empty.any():
+                break
         frame = frame[~empty] if empty.any() else frame
         self._table.frame = frame if self._request.rows is None else frame.iloc[self._request.rows]
         require(len(self._table.frame), f"{self.path}: there are no data rows to read")
@@ -87,7 +88,7 @@ class TableRecording(Recording):
         return pd.factorize(column)[0]
 
     def _columns(self, positions: list[int]) -> np.ndarray:
-        values = np.empty((len(self._table.frame), len(positions)))
+        values = np.empty((len(self._table.frame), len(positions)), order="F")
         for index, position in enumerate(positions):
             values[:, index] = cells.numbers(self._table, position)
         return values
@@ -99,38 +100,44 @@ class TableRecording(Recording):
         times, runs = self._clock.values, self._runs()
         values = self._columns(self._states + self._controls)
         count = len(self._states)
-        blank = (
-            np.isnan(values).all(1) if np.isnan(values[:, 0]).any() else np.zeros(len(values), bool)
-        )
+        self._twins = np.zeros((2, 0), int)
+        same = runs[1:] == runs[:-1]
+        in_order = ((runs[1:] > runs[:-1]) | same & (times[1:] > times[:-1])).all()
+        if in_order and runs[0] >= 0 and not np.isnan(values.sum() + times.sum()):
+            self._rows = np.arange(len(times) if self._request.keep else 0)  # for writing back
+            self.lengths = np.diff(np.flatnonzero(~same) + 1, prepend=0, append=len(times))
+        else:
+            parts = self._sorted(runs, values)
+            self._rows, self.lengths = (
+                np.concatenate(parts),
+                np.array([len(part) for part in parts]),
+            )
+            times, values = times[self._rows], values[self._rows]
+        origin = self._request.origin
+        origin = None if origin is None else self._clock.instant(origin, "--data.origin")
+        parts = [
+            elapsed(part, origin, self.path) for part in np.split(times, self.lengths.cumsum()[:-1])
+        ]
+        self.times = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        self.states, self.controls = values[:, :count], values[:, count:]
+
+    def _sorted(self, runs: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+        """Each trajectory's usable rows, in order of time."""
+        times, blank = self._clock.values, np.isnan(values).all(1)
         for lacking, position in ((np.isnan(times), self._time), (runs < 0, self._run)):
             if (lacking & ~blank).any():
                 raise InputError(
                     f"{self._place((lacking & ~blank).argmax(), position)}: the cell is empty"
                 )
         rows = np.flatnonzero(~np.isnan(times) & (runs >= 0))
-        in_order = (np.diff(runs) > 0) | (np.diff(runs) == 0) & (np.diff(times) > 0)
-        self._twins = np.zeros((2, 0), int)
-        if len(rows) < len(times) or not in_order.all():
-            rows = self._without_repeats(rows[np.lexsort((times[rows], runs[rows]))], runs, values)
-        kept = []
-        for part in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1):
-            part = (
-                self._trim(part, values)
-                if np.isnan(values[part[0] : part[-1] + 1]).any() or not in_order.all()
-                else part
-            )
-            if len(part):
-                kept.append(part)
-        require(kept, f"{self.path}: its state columns are empty")
-        origin = self._request.origin
-        origin = None if origin is None else self._clock.instant(origin, "--data.origin")
-        self._rows = np.concatenate(kept)
-        self.lengths = np.array([len(part) for part in kept])
-        self.times = np.concatenate([elapsed(times[part], origin, self.path) for part in kept])
-        ordered = (
-            values if len(self._rows) == len(values) and in_order.all() else values[self._rows]
-        )
-        self.states, self.controls = ordered[:, :count], ordered[:, count:]
+        require(len(rows), f"{self.path}: its state columns are empty")
+        rows = self._without_repeats(rows[np.lexsort((times[rows], runs[rows]))], runs, values)
+        parts = [
+            self._trim(part, values)
+            for part in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1)
+        ]
+        require(any(map(len, parts)), f"{self.path}: its state columns are empty")
+        return [part for part in parts if len(part)]
 
     def _without_repeats(
         self, rows: np.ndarray, runs: np.ndarray, values: np.ndarray

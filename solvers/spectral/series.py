@@ -13,7 +13,7 @@ from torch import Tensor
 # The highest degree of the polynomial that takes up the mismatch between a record's two ends.
 DEGREE = 10
 # Columns that are enough to choose a cutoff from.
-JURY = 48
+JURY = 64
 
 
 class Fit(NamedTuple):
@@ -31,8 +31,9 @@ def _trust(variance: Tensor) -> Tensor:
     return (2 * variance.nanmedian(0).values / variance.clamp(min=1e-300)).clamp(max=1)
 
 
-def _jury(columns: int) -> slice:
-    return slice(None, None, -(-columns // JURY))
+def _jury(columns: int, size: int = JURY) -> Tensor:
+    """Drawn at random, since a fixed stride could meet the same few grid points again and again."""
+    return torch.randperm(columns, generator=torch.Generator().manual_seed(0))[:size]
 
 
 def _filter(spectrum: Tensor, keep: Tensor, length: int) -> Tensor:
@@ -97,8 +98,9 @@ def fit_even(y: Tensor, cutoff: int | None = None, continuation: bool = True) ->
         top = min(highest - 1, int(0.95 * highest))
         cutoffs = {0, top, *(round(top * 0.85**k) for k in range(int(math.log(top + 1) / 0.16)))}
         choices = [(0, 1, math.inf)] * channels
+        jury = spectrum[:, _jury(columns)]
         for candidate in sorted(cutoffs) if cutoff is None else [min(cutoff, top)]:
-            errors, degrees = model.left_out_errors(spectrum[:, _jury(columns)], candidate).min(0)
+            errors, degrees = model.left_out_errors(jury, candidate).min(0)
             for channel, error in enumerate(errors.sqrt().tolist()):
                 if error < choices[channel][2]:
                     choices[channel] = (candidate, int(degrees[channel]) + 1, error)
@@ -171,7 +173,7 @@ def fit_uneven(y: Tensor, t: Tensor) -> Fit:
     cutoffs = [2.0**k for k in range(int(math.log2(length)) + 2)]
     parts = []
     for channel in y.permute(2, 1, 0):
-        jury = _Regression(x[_jury(3 * columns)], channel[_jury(3 * columns)])
+        jury = _Regression(x[_jury(columns, JURY // 4)], channel[_jury(columns, JURY // 4)])
         errors = torch.stack([jury.left_out_errors(cutoff, ridges) for cutoff in cutoffs])
         row, column = divmod(int(errors.nan_to_num(math.inf).argmin()), len(ridges))
         solved = [

@@ -50,10 +50,12 @@ def test_changing_the_future_changes_no_forecast(fit, tmp_path):
             "--trainer.max_epochs",
             2,
         )
+        (test,) = PolarMotionData(True, finals=str(tmp_path / name)).test_sets()
         forecasts.append(
-            load(run.checkpoint).forecast(
-                PolarMotionData(True, finals=str(tmp_path / name)).test_sets()[0]
-            )
+            [
+                load(run.checkpoint).forecast(test.take(torch.tensor(rows)))
+                for rows in ([0, 1, 2, 3], [4])
+            ]
         )
-    torch.testing.assert_close(forecasts[0][:4], forecasts[1][:4])
-    assert not torch.allclose(forecasts[0][4], forecasts[1][4])
+    assert torch.equal(forecasts[0][0], forecasts[1][0])
+    assert not torch.allclose(forecasts[0][1], forecasts[1][1])

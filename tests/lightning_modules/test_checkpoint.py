@@ -83,7 +83,7 @@ SPARSE_MLP = (
     40,
 )
 CASES = {
-    "after an augmentation": ((*TINY, "--data.samples", 71, "--model.threshold", 1e-5), 2),
+    "after an augmentation": ((*TINY, "--data.samples", 71, "--model.threshold", 1e-5), 1),
     "inside Adam": ((*SPARSE_MLP, "--model.augmentations", 0, "--model.finish", "false"), 2),
     "before the finish": (
         ("--config", "fde/ro", "--data.noise", 0.01, "--model.interval", "false"),
