@@ -120,6 +120,10 @@ def expected(error: BaseException | None) -> BaseException | None:
             found is None and isinstance(error, OSError | MemoryError)
         ):
             found = error
+        if isinstance(error, RuntimeError) and "allocate memory" in str(
+            error
+        ):  # torch's way to say it
+            found = MemoryError()
         error = error.__cause__
     return found
 

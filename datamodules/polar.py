@@ -79,8 +79,8 @@ class PolarMotionData(TrajectoryData):
         first, end = (round(sum(SHARES[:k]) * len(self.series)) for k in (part, part + 1))
         return torch.arange(first, end - HORIZON, STRIDE)
 
-    def _forecasts(self, part: int) -> Trajectories:
-        series, starts = self.series, self.starts(part)
+    def _forecasts(self, starts: Tensor) -> Trajectories:
+        series = self.series
         days = torch.arange(HORIZON + 1)
         states = torch.tensor(series.to_numpy())[starts[:, None] + days]
         # The seasons are known in advance, so they are controls.
@@ -96,10 +96,11 @@ class PolarMotionData(TrajectoryData):
         )
 
     def make_splits(self) -> Splits:
-        return Splits(self._forecasts(0), self._forecasts(1))
+        train, validation = self.starts(0), self.starts(1)
+        return Splits(*map(self._forecasts, (train, validation, torch.cat([train, validation]))))
 
     def test_sets(self) -> list[Trajectories]:
-        return [self._forecasts(2)]
+        return [self._forecasts(self.starts(2))]
 
     def extra_errors(self, predicted: Tensor, data: Trajectories) -> Tensor:
         return (predicted - data.states)[:, REPORTED_DAYS, :2].abs().mT.flatten(1)

@@ -146,7 +146,10 @@ class Commands(LightningCLI):
             callbacks.append(self._checkpoints)
         if options["logger"] in (None, True):
             kwargs["logger"] = self._logger(options["default_root_dir"])
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        try:
+            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except ValueError as error:
+            raise InputError(f"--trainer: {error}") from error
 
     def _logger(self, root: str | None) -> TensorBoardLogger | bool:
         """A new run for a fit. A test joins the run that its checkpoint is from, if it is there."""

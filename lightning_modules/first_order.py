@@ -188,14 +188,13 @@ class FirstOrderModel(FieldModel):
         return [refit] if self.data.splits.whole is not None else []
 
     def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
+        flow = self.flow.on(data)
         last, lengths = history.lengths - 1, data.lengths
         rows = torch.arange(len(data), device=last.device)
         ahead = (last[:, None] + data.index[:, : int((lengths - last).max())]).minimum(
             lengths[:, None] - 1
         )
-        paths = self.flow.rollout(
-            self.flow.start(history), data.times.gather(1, ahead), data.control
-        )
+        paths = flow.rollout(flow.start(history), data.times.gather(1, ahead), data.control)
         since = (data.index - last[:, None]).clamp(0, ahead.shape[1] - 1)
         states = paths[rows[:, None], since, ..., : data.states.shape[-1]]
         return states.masked_fill_(data.per_sample(data.index < last[:, None]), torch.nan)

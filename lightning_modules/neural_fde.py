@@ -153,7 +153,7 @@ class NeuralFDE(FieldModel):
     def problem(self, whole: bool = False) -> SimulationFit:
         whole = whole or not self.hparams["finish"]  # there is then no refit to see the rest
         data = self.interpolated(self.data.observed(whole))
-        return SimulationFit(self.flow, data, self.weights_of(data.states), self.hparams["method"])
+        return SimulationFit(self.flow, data, self.weights_of, self.hparams["method"])
 
     def plan(self) -> list[Stage]:
         options = self.hparams

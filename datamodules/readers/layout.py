@@ -9,7 +9,8 @@ from datamodules.readers.request import Column, matches
 
 SPACES = " "
 SEPARATORS = ("\t", ";", "|", ",", SPACES)
-COMMENT = ("#", "%", "//")
+# A line's start that makes it a comment. A spreadsheet's #N/A or #DIV/0! does not.
+COMMENT = r"(#(?!N/A|[A-Z/0]+[!?])|%|//)"
 # A number, a date or a clock time, loosely: only to tell data from titles, names and units.
 VALUE = re.compile(
     r"[-+−]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([ed][-+]?\d+)?|[-+]?(inf|infinity|nan)"
@@ -38,7 +39,7 @@ def cells(line: str, separator: str) -> list[str]:
 
 
 def is_comment(row: list[str]) -> bool:
-    return bool(row) and row[0].startswith(COMMENT) and not row[0].upper().startswith("#N/A")
+    return bool(row and re.match(COMMENT, row[0]))
 
 
 def _values(row: list[str]) -> int:

@@ -77,11 +77,14 @@ def read_table(path: Path, request: Request) -> Table:
             ) from error
     frame = table.frame
     if len(frame) and not pd.api.types.is_numeric_dtype(frame[0]):
-        first = frame[0].astype(str).str.strip()
-        noise = first.str.startswith(layout.COMMENT) & ~first.str.upper().str.startswith("#N/A")
-        if table.names and table.names[0]:  # a header again, where files were joined
-            noise |= first == table.names[0]
-        table.frame = frame[~noise.fillna(False)]
+        first = frame[0].astype(str).fillna("").str.strip()
+        comments = [
+            cell
+            for cell in first[first.str.startswith(("#", "%", "//"))]
+            if layout.is_comment([cell])
+        ]
+        header = table.names[:1] if any(table.names[:1]) else []  # again, where files were joined
+        table.frame = frame[~first.isin([*comments, *header])]
     return table
 
 
@@ -150,7 +153,9 @@ def _source(path: Path, first_row: int) -> tuple[Path | BinaryIO, int]:
         regular = regular and raw[:start].count(b"\n") == first_row
         if regular and all(raw.find(mark, start) < 0 for mark in (b"#", b"%")):
             return path, first_row
-        return io.BytesIO(re.sub(rb"(?m)^[ \t]*(#(?!N/A)|%)[^\r\n]*", b"", raw[start:])), 0
+        return io.BytesIO(
+            re.sub(rf"(?m)^[ \t]*{layout.COMMENT}[^\r\n]*".encode(), b"", raw[start:])
+        ), 0
 
 
 def _blank(column: pd.Series) -> pd.Series:

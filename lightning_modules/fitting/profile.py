@@ -16,6 +16,8 @@ MOST_REFITS = 10
 ITERATIONS = 6
 # A move of α over which a refit's start, and the mesh's correction, cannot be relied on.
 FAR = 0.015
+# A polynomial alone that is this many times worse than the best fit is not worth a network.
+HOPELESS = 100
 # Orders closer than this are not told apart.
 RESOLUTION = 3e-4
 # The prior's precision on each of the network's weights: together they may add as much as the rate.
@@ -48,7 +50,7 @@ class Profile:
         gram = normal.gram + torch.diag(self._ridge * problem.network_part().double())
         scale = gram.diagonal().sqrt().clamp(min=1e-150)
         self._covariance = (
-            torch.linalg.pinv(gram / scale / scale[:, None], rtol=1e-14, hermitian=True)
+            torch.linalg.pinv(gram / scale / scale[:, None], rtol=1e-16, hermitian=True)
             / scale
             / scale[:, None]
         )
@@ -90,6 +92,9 @@ class Profile:
             self._scan.take_order(alpha)
             run(minimise(problem, 2 * ITERATIONS, tolerance=1e-3))
             problem.tunables = tunables
+            if problem.loss() > HOPELESS * self._least:
+                first()
+                return excess
         second = self._excess(far=True)
         if not second <= excess:
             first()
@@ -99,10 +104,28 @@ class Profile:
         place = self.problem.tunables.count + index
         curve = [(float(self._centre[0][place]), 0.0)]
         low, high = (self._edge(index, bound, curve) for bound in (LOWEST_ORDER, 1.0))
+        if self._scan is not None:  # a valley too curved to walk along may still go on
+            low, high = (
+                self._beyond(edge, bound, curve)
+                for edge, bound in ((low, LOWEST_ORDER), (high, 1.0))
+            )
         estimate = self.estimate[index]
         return Interval(
             min(low, estimate - RESOLUTION), min(1.0, max(high, estimate + RESOLUTION)), curve
         )
+
+    def _beyond(self, edge: float, bound: float, curve: list[tuple[float, float]]) -> float:
+        """`edge`, unless fresh starts fit at orders well outside it."""
+        while edge != bound:
+            probe = edge + math.copysign(min(LONGEST_STEP, abs(bound - edge)), bound - edge)
+            self._recentre()
+            self.problem.held_orders = torch.ones_like(self.problem.held_orders)
+            excess = self._second_opinion(math.inf, probe)
+            if not excess <= 1:
+                break
+            curve.append((probe, excess))
+            edge = bound if abs(bound - probe) < RESOLUTION else probe
+        return edge
 
     def _edge(self, index: int, bound: float, curve: list[tuple[float, float]]) -> float:
         """Walk from the best order towards `bound`, until the excess loss reaches the limit."""

@@ -1,7 +1,8 @@
 """Fitting a fractional system by simulating it, with exact sensitivities."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -22,7 +23,7 @@ from solvers.fractional.sweep import Feedback, apply, integrate
 LOWEST_ORDER = 0.02
 # The training mesh: how far below the first sample it starts, its growth, and its fewest steps.
 DEPTH, RATIO, STEPS = 1e-4, 1.5, 100
-MOST_NODES = 4000
+MOST_NODES = 8000
 MOST_TRAJECTORIES = 64
 SENSITIVITY_EFFORT = 15
 # Sensitivities that are held at once.
@@ -30,6 +31,20 @@ BLOCK = 2**22
 # The solver's error grows with the solution. Where residuals are smaller than this share of it,
 # they are weighed against that error and not the noise.
 SOLVER_SHARE = 1e-4
+
+
+def _shortened(data: Trajectories) -> Trajectories:
+    """At most `MOST_NODES` samples: the first, where thinning would miss what a control does."""
+    count = data.times.shape[1]
+    if count <= MOST_NODES or data.names.controls:
+        return data.until(data.lengths.clamp(max=MOST_NODES))
+    kept = (
+        ((count - 1) * torch.linspace(0, 1, MOST_NODES, dtype=torch.float64) ** 2)
+        .round()
+        .long()
+        .unique()
+    )
+    return replace(data, times=data.times[:, kept], states=data.states[:, kept])
 
 
 def training_mesh(data: Trajectories, scale: Tensor) -> Tensor:
@@ -62,16 +77,16 @@ class SimulationFit(Problem):
         self,
         flow: FractionalFlow,
         data: Trajectories,
-        weights: Tensor,
+        weigh: Callable[[Tensor], Tensor],
         method: Method = "trapezoid",
     ) -> None:
         super().__init__(flow.field)
-        rows = evenly(len(data), MOST_TRAJECTORIES).to(weights.device)
+        rows = evenly(len(data), MOST_TRAJECTORIES).to(data.times.device)
         self.flow, self.method = flow, method
-        self.data = data = data.take(rows)
+        self.data = data = _shortened(data.take(rows))
         self.times = data.times / flow.time_scale
         self.truth = data.states.nan_to_num()
-        self.weights = self._plain_weights = weights[rows] * data.mask
+        self.weights = self._plain_weights = weigh(data.states) * data.mask
         self.sampled_drive = data.control(data.times)
         self.local = nearest_observed(data.states, flow.field.centre[: flow.states]) / flow.spread
         self.held_orders = torch.zeros_like(flow.order.whole)

@@ -27,6 +27,10 @@ class Flow(ABC):
     def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
         """As `matching.regression`, and the number of independent rows behind it."""
 
+    def on(self, data: Trajectories) -> "Flow":
+        """This flow on the domain of `data`."""
+        return self
+
     def beside_network(self, targets: Targets) -> Tensor | None:
         """Coefficients for a network to add to, where the best polynomial alone is no good base."""
         return None

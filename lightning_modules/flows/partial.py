@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 
 import torch
@@ -72,6 +72,17 @@ class PartialFlow(Flow):
         self.periods, self.band, self.modes = periods, band, modes
         self.states = len(field.rate_scale)
         self.pointwise = len(field.centre) - self.states * len(operators)
+
+    def on(self, data: Trajectories) -> "PartialFlow":
+        """A longer domain needs more modes to hold the same wavelengths."""
+        other = copy(self)
+        stretch = [new / old for new, old in zip(data.periods, self.periods, strict=True)]
+        other.periods = data.periods
+        other.band, other.modes = (
+            [math.ceil(k * s - 1e-6) for k, s in zip(each, stretch, strict=True)]
+            for each in (self.band, self.modes)
+        )
+        return other
 
     def inputs(self, states: Tensor, controls: Tensor) -> Tensor:
         """From (rows, *grid, channels) to the field's inputs, (rows, *grid, inputs)."""

@@ -224,11 +224,12 @@ def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
 
     def make_whole(index: int) -> Iterator[float]:
         orders = flow.order().detach()
-        if orders[index] > 0.9:
-            orders[index] = 1
-            flow.order.set(orders)
-        else:
-            Scan(problem, problem.field).take_order(1.0)
+        orders[index] = 1
+        flow.order.set(orders)
+        if plain:  # where the solution grows fast, a small change of order needs new coefficients
+            restore, loss = problem.save(), problem.loss()
+            if not Scan(problem, problem.field).take_order(1.0).loss < loss:
+                restore()
         problem.held_orders, problem.tunables = (
             flow.order.whole.clone(),
             Tunables(problem.field, network=True),

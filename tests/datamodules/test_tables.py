@@ -189,6 +189,7 @@ REFUSED = {
     "word in the first row": (replaced(2, "0,oops,1"), r"line 2, column 'x': 'oops'"),
     "infinity": (replaced(5, "0.75,1,inf"), r"line 5, column 'u': 'inf'"),
     "word as a time": (replaced(5, "soon,1,1"), r"line 5, column 't': 'soon'"),
+    "spreadsheet error": (replaced(5, "#DIV/0!,1,1"), r"line 5, column 't': '#DIV/0!'"),
     "no time": (replaced(5, ",1,1"), r"line 5, column 't': the cell is empty"),
     "repeated time": (
         replaced(5, "0.5,9,9"),

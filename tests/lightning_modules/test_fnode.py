@@ -228,8 +228,8 @@ def test_a_stiff_pde_stays_finite_on_a_much_finer_grid(fit):
 def test_a_users_field_in_two_dimensions_is_filled_in_its_own_layout(fit, tmp_path):
     t, random = np.linspace(0, 1, 30), np.random.default_rng(0)
 
-    def save(name, nx, ny, known):
-        x, y = np.linspace(0, 2 * np.pi, nx + 1), np.arange(ny) * 2 * np.pi / ny
+    def save(name, nx, ny, known, turns=1):
+        x, y = np.linspace(0, turns * 2 * np.pi, nx + 1), np.arange(ny) * 2 * np.pi / ny
         field = sum(
             random.normal()
             * np.exp(-0.1 * (a * a + b * b) * t)
@@ -259,7 +259,7 @@ def test_a_users_field_in_two_dimensions_is_filled_in_its_own_layout(fit, tmp_pa
         "--data.space",
         "[x,y]",
     )
-    truth = save("b.npz", 32, 20, 2)
+    truth = save("b.npz", 32, 20, 2, turns=2)
     filled = np.load(run.predict(tmp_path / "b.npz", suffix=".npz"))
     np.testing.assert_allclose(filled["s"], truth, atol=1e-4)
     assert filled["note"].tolist() == [0, 1, 2]
