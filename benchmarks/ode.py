@@ -13,22 +13,11 @@ import numpy as np
 import pandas as pd
 import torch
 from harness import WORK, command, fit, header, row
-from systems import FORCED
+from systems import COLUMNS, FORCED
 from torchdiffeq import odeint
 
 from datamodules import FileData, OrdinaryData
 from lightning_modules import load
-
-COLUMNS = (
-    "--data.time",
-    "t",
-    "--data.states",
-    "[x,y]",
-    "--data.controls",
-    "[u]",
-    "--data.trajectory",
-    "run",
-)
 
 
 def cubic(title: str, cases: dict[str, tuple]) -> None:

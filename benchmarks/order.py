@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 from harness import WORK, Fitted, command, fit, header, row
-from systems import FORCED
+from systems import COLUMNS, FORCED
 
 from datamodules import FractionalData
 
@@ -107,20 +107,10 @@ def coverage() -> None:
 
 def forced() -> None:
     header("System", "α", "Learnt", "MSE / variance, new starts", "Seconds")
-    columns = (
-        "--data.time",
-        "t",
-        "--data.states",
-        "[x,y]",
-        "--data.controls",
-        "[u]",
-        "--data.trajectory",
-        "run",
-    )
     for (name, system), alpha in zip(FORCED.items(), (0.85, 0.6, 0.4, 1.0), strict=True):
         system.save(WORK / "train.csv", 8, seed=0, alpha=alpha)
         system.save(WORK / "new.csv", 6, seed=1, alpha=alpha)
-        fitted = fit("fde/file", "--data.path", WORK / "train.csv", *columns)
+        fitted = fit("fde/file", "--data.path", WORK / "train.csv", *COLUMNS)
         found = fitted.test("--data.path", WORK / "new.csv")
         row(name, alpha, f"{found['alpha']:.4f}", found["test/relative_mse"], fitted.seconds)
 

@@ -71,6 +71,16 @@ class Forced:
         return solution.states[torch.searchsorted(solution.mesh, torch.tensor(t)), 0].numpy().T
 
 
+COLUMNS = (
+    "--data.time",
+    "t",
+    "--data.states",
+    "[x,y]",
+    "--data.controls",
+    "[u]",
+    "--data.trajectory",
+    "run",
+)
 FORCED = {
     "pendulum": Forced(lambda x, y, u: [y, -2 * np.sin(x) - 0.5 * y + u], (-2, -1), (2, 1), 0, 2),
     "tanks": Forced(

@@ -20,7 +20,8 @@ from lightning_modules.metrics import NOISE, Score
 from lightning_modules.options import INTERPOLATIONS, for_axes
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
-from lightning_modules.structure import choose_structure
+from lightning_modules.structure.ordinary import OrdinarySearch
+from lightning_modules.structure.partial import choose_partial
 from solvers.spectral.space import Operator, operators
 
 # Validation runs side by side on windows of the trajectories, each after some history.
@@ -40,8 +41,12 @@ class FirstOrderModel(FieldModel):
     def threshold(self) -> float:
         return self.hparams["threshold"]
 
+    @torch.no_grad()
     def prepare(self) -> None:
-        choose_structure(self)
+        if self.data.observed().grid:
+            choose_partial(self)
+        else:
+            OrdinarySearch(self).run()
 
     def adopt(self, structure: dict[str, Any]) -> None:
         """Build the model with this structure, and scale it to the training data."""

@@ -11,7 +11,6 @@ from lightning_modules.options import check
 from lightning_modules.stages import matching
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
-    MUST_IMPROVE,
     MUST_NOT_HARM,
     GradientStage,
     SolveStage,
@@ -155,7 +154,7 @@ class FNODE(FirstOrderModel):
             epochs=options["epochs"] or (12 if alone else 1),
             rate=options["learning_rate"],
             decay=options["learning_rate_decay"],
-            demand=MUST_IMPROVE if alone else MUST_EARN_ITS_PLACE,
+            demand=MUST_EARN_ITS_PLACE,
             goal=goal,
             augmented=not options["second_order"],
         )
@@ -166,7 +165,7 @@ class FNODE(FirstOrderModel):
             steps=12,
             epochs=4,
             patience=1,
-            demand=MUST_IMPROVE if alone else MUST_EARN_ITS_PLACE,
+            demand=MUST_EARN_ITS_PLACE,
             continues=True,
             goal=goal,
             augmented=True,

@@ -119,7 +119,9 @@ class Schedule(Callback):
 
     def _judge(self) -> None:
         stage, score = self.stage, self.stage_best
-        kept = bool(self.stage_weights) and score.error < stage.bar(self.best)
+        networks = [v for name, v in self.best_weights.items() if name.endswith("network_scale")]
+        bar = stage.bar(self.best, has_network=any(scale.any() for scale in networks))
+        kept = bool(self.stage_weights) and score.error < bar
         if kept:
             self.best, self.best_weights, self.best_epoch = (
                 score,

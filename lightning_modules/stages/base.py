@@ -45,9 +45,10 @@ class Stage(ABC):
     goal: float = 0.0
     augmented: bool = False
 
-    def bar(self, best: Score) -> float:
+    def bar(self, best: Score, has_network: bool) -> float:
         """The error below which the stage's result replaces the best so far."""
-        demand = max(self.demand, MODEST) if best.error > POOR else self.demand
+        least = MUST_IMPROVE if has_network else MODEST if best.error > POOR else 0
+        demand = max(self.demand, least)
         return math.inf if demand == ALWAYS else max(demand * best.error, self.goal)
 
     def learning_rate(self, epoch: int) -> float:

@@ -1,0 +1,1 @@
+"""Chooses a first-order model's structure from the data, before any training."""
