@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_modules.fields.field import Field
+from lightning_modules.fields.field import Field, angle_names
 
 
 def coefficients(field: Field) -> Tensor:
@@ -17,11 +17,11 @@ def coefficients(field: Field) -> Tensor:
 def right_hand_sides(field: Field, names: Sequence[str], scale: Tensor | float = 1.0) -> list[str]:
     """One for each output, such as '-0.1 x^3 + 2 y^3 + network'. `scale` multiplies the rates."""
 
-    names = [*names, *(f"{kind}({names[k]})" for kind in ("sin", "cos") for k in field.angles)]
+    names = [f"[{name}]" if " " in name else name for name in names]
+    names += angle_names([names[k] for k in field.angles])
 
     def factor(place: int, power: int) -> str:
         offset, name = float(field.offset[place]), names[place]
-        name = f"[{name}]" if " " in name else name
         base = f"({name} {'-' if offset > 0 else '+'} {abs(offset):.12g})" if offset else name
         return base if power == 1 else f"{base}^{power}"
 

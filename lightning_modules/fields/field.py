@@ -1,6 +1,7 @@
 """A field: a sparse polynomial, a network, or their sum, in the user's units."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,21 @@ from lightning_modules.fields.library import Term
 FAR_FROM_ZERO = 20
 
 
+def angle_names(names: Sequence[str]) -> list[str]:
+    """Of the inputs that `with_angles` adds for angles of these names."""
+    phases = [*names, *(f"{a} - {b}" for a, b in combinations(names, 2))]
+    return [f"{kind}({phase})" for kind in ("sin", "cos") for phase in phases]
+
+
 def with_angles(inputs: Tensor, angles: Sequence[int]) -> Tensor:
-    turning = inputs[..., list(angles)]
+    """With the sines and cosines of these inputs, and of their differences, after the others."""
+    phases = [inputs[..., k] for k in angles]
+    turning = torch.stack([*phases, *(a - b for a, b in combinations(phases, 2))], -1)
     return torch.cat([inputs, turning.sin(), turning.cos()], -1)
+
+
+def angle_count(angles: Sequence[int]) -> int:
+    return len(angles) * (len(angles) + 1)
 
 
 class Field(nn.Module):
@@ -21,8 +34,8 @@ class Field(nn.Module):
 
     `terms` is the library. Which of them are in use, and whether the network is, are values like
     any weight, so the module's structure stays fixed while a fit changes its mind. The network
-    sees the inputs listed in `seen`, which are all of them by default. The sines and then the
-    cosines of the inputs listed in `angles` count as further inputs, after the given ones.
+    sees the inputs listed in `seen`, which are all of them by default. Inputs listed in `angles`
+    give rise to further ones: see `with_angles`.
     """
 
     spread: Tensor  # the inputs' standard deviation
@@ -49,7 +62,7 @@ class Field(nn.Module):
     ) -> None:
         super().__init__()
         self.terms, self.network, self.angles = list(terms), network, list(angles)
-        inputs += 2 * len(angles)
+        inputs += angle_count(angles)
         self.seen = list(range(inputs) if seen is None else seen)
         self.coefficients = nn.Parameter(torch.zeros(len(terms), outputs))
         for name, values in {

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from datamodules.targets import Derivative, Targets, smoothed
 from datamodules.trajectories import Trajectories
-from lightning_modules.fields.field import Field
+from lightning_modules.fields.field import Field, angle_count
 from lightning_modules.fitting.history import (
     FEWEST_TO_JUDGE,
     fit_start,
@@ -36,7 +36,7 @@ class OrdinaryFlow(Flow):
         pushes = [
             len(term) == 1
             and term[0] >= states
-            and term[0] < len(field.centre) - 2 * len(field.angles)
+            and term[0] < len(field.centre) - angle_count(field.angles)
             for term in field.terms
         ]
         field.adjustable[:, : states - states // (1 + hidden)] = field.mask.new_tensor(pushes)[

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from datamodules.errors import require
+from lightning_modules.fields.field import angle_count
 from lightning_modules.fields.library import ordinary_terms
 from lightning_modules.fitting.least_squares import run
 from lightning_modules.fitting.matching import linear_candidate
@@ -87,7 +88,7 @@ class OrdinarySearch:
     def _adopt(self, **changes: Any) -> None:
         choice = self.choice | changes
         hidden, angles = choice["hidden"], choice["angles"]
-        count = self.states * (1 + hidden) + len(self.data.names.controls) + 2 * len(angles)
+        count = self.states * (1 + hidden) + len(self.data.names.controls) + angle_count(angles)
         seen = [k for k in range(count) if k not in angles]
         terms = [[seen[k] for k in term] for term in ordinary_terms(len(seen))]
         history = HIDDEN_HISTORY if hidden else 1
