@@ -141,6 +141,11 @@ def settle_starts(problem: SimulationFit) -> None:
     problem.local = (
         problem.local - problem.sampled_drive[:, 0] @ flow.direct.detach().T / flow.spread
     )
+    fit_starts(problem)
+
+
+def fit_starts(problem: SimulationFit) -> None:
+    flow = problem.flow
     tunables, problem.tunables = (
         problem.tunables,
         Tunables(flow.field, torch.zeros_like(flow.field.mask)),
@@ -224,16 +229,16 @@ def try_whole_orders(problem: SimulationFit) -> Iterator[float]:
 
     def make_whole(index: int) -> Iterator[float]:
         orders = flow.order().detach()
-        orders[index] = 1
+        close, orders[index] = bool(orders[index] > 0.9), 1
         flow.order.set(orders)
         if plain:  # where the solution grows fast, a small change of order needs new coefficients
             restore, loss = problem.save(), problem.loss()
-            if not Scan(problem, problem.field).take_order(1.0).loss < loss:
+            Scan(problem, problem.field).take_order(1.0)
+            fit_starts(problem)
+            if close and not problem.loss() < loss:
                 restore()
-        problem.held_orders, problem.tunables = (
-            flow.order.whole.clone(),
-            Tunables(problem.field, network=True),
-        )
+        problem.held_orders = flow.order.whole.clone()
+        problem.tunables = Tunables(problem.field, network=True)
         ridge = problem.loss() / problem.count * 1e-3
         yield from minimise(problem, 4, ridge=ridge, anchor=problem.vector())
         problem.correct(reweigh=False)
