@@ -3,6 +3,7 @@
 python benchmarks/files.py
 """
 
+import math
 import time
 
 import numpy as np
@@ -28,12 +29,14 @@ def main() -> None:
     pyarrow.csv.write_csv(pa.table(columns), path)
     header("Trajectories", "fieldfit, s", "pandas, s", "Ratio")
     for count, trajectory in ((1, None), (1000, "run")):
-        begin = time.perf_counter()
-        pd.read_csv(path)
-        middle = time.perf_counter()
-        FileData(str(path), "t", states="x", controls="u", trajectory=trajectory).observed()
-        ours = time.perf_counter() - middle
-        row(count, ours, middle - begin, ours / (middle - begin))
+        ours = peer = math.inf
+        for _ in range(3):  # the best of three, since fresh memory is slow to come by
+            begin = time.perf_counter()
+            pd.read_csv(path)
+            middle = time.perf_counter()
+            FileData(str(path), "t", states="x", controls="u", trajectory=trajectory).observed()
+            ours, peer = min(ours, time.perf_counter() - middle), min(peer, middle - begin)
+        row(count, ours, peer, ours / peer)
     path.unlink()
 
 

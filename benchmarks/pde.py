@@ -40,7 +40,8 @@ def system(name: str) -> None:
     for case, args in CASES.items():
         PartialData(name, 10 if "--data.trajectories" in args else 100).splits  # noqa: B018
         fitted = fit(f"fnode/{name}", *args)
-        found = fitted.test()
+        slow = name == "ns" and "mlp" in args  # a network on 64 × 64 points
+        found = fitted.test("--data.test_trajectories", 6) if slow else fitted.test()
         row(
             case,
             found["test/mse"],

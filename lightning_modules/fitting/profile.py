@@ -13,6 +13,8 @@ from lightning_modules.fitting.simulation import LOWEST_ORDER, SimulationFit
 # The longest move of α between two refits, and the most refits on each side.
 LONGEST_STEP = 0.15
 MOST_REFITS = 10
+# The effort on each side, after which the interval ends at the nearest order known to be outside.
+EFFORT = 3000
 ITERATIONS = 6
 # A move of α over which a refit's start, and the mesh's correction, cannot be relied on.
 FAR = 0.015
@@ -140,9 +142,12 @@ class Profile:
         side = math.copysign(1, bound - centre)
         inside, height, outside = 0.0, 0.0, (math.inf, math.inf)  # distances, and root excesses
         reach = max(RESOLUTION / 10, 1.1 * math.sqrt(self._allowed * variance))
+        spent = problem.effort.calls
         for _ in range(MOST_REFITS):
             if inside >= abs(bound - centre):
                 return bound
+            if problem.effort.calls > spent + EFFORT:
+                break
             reach = min(reach, inside + LONGEST_STEP, abs(bound - centre))
             move = side * (reach - inside)
             trials = []

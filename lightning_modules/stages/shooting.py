@@ -21,8 +21,8 @@ WINDOWS = (12, 48, 160, 640)
 # Samples that a fit of the polynomial looks at, and one of the network.
 POLYNOMIAL_SAMPLES = 2**17
 NETWORK_SAMPLES = 6000
-# A mean squared error below this is the solver's own.
-FLOOR = 1e-13
+# The solver's error over a window, as a multiple of that in one step.
+SOLVER_DRIFT = 40
 
 
 def window_lengths(model: "FirstOrderModel") -> list[int]:
@@ -85,5 +85,6 @@ def shoot(
             problem, iterations, tolerance=1e-3, ridge=ridge, anchor=problem.vector()
         )
     else:
-        floor = FLOOR * problem.count
+        # No term is worth a gain below the threshold, or one that may be the solver's own error.
+        floor = max(model.threshold, (SOLVER_DRIFT * flow.tolerance()) ** 2) * problem.count
         yield from reselect(problem, iterations, floor, lambda: model.score().error)
