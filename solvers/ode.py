@@ -7,7 +7,6 @@ padding. Trajectories do not affect each other: one that diverges turns to NaN a
 
 import math
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from torch import Tensor
 from solvers.controls import Control
 
 Rate = Callable[[Tensor, Tensor], Tensor]  # (state, control) to the state's time derivative
-OdeMethod = Literal["rk4", "euler", "dopri5"]
 
 # Where torchdiffeq's fixed-step methods evaluate the rate within a step. Its rk4 is the 3/8 rule.
 NODES = {"rk4": (0, 1 / 3, 2 / 3, 1), "euler": (0,)}
