@@ -12,12 +12,10 @@ from lightning_modules.metrics import Score
 
 # A stage's result is kept if its validation error is below this many times the best so far.
 MUST_IMPROVE = 1.0
-MUST_EARN_ITS_PLACE = 0.6  # for a network, which extrapolates worse than the polynomial alone
+MUST_EARN_ITS_PLACE = 0.85  # for a network, which extrapolates worse than the polynomial alone
 MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the comparison
 MUST_NOT_BREAK = 2.0  # for the refit, whose worth is in data that validation has already used
 ALWAYS = math.inf
-# Where the best model so far leaves this share of the variance, a modest gain is worth any risk.
-POOR, MODEST = 0.01, 0.9
 
 
 @dataclass(kw_only=True)
@@ -47,8 +45,7 @@ class Stage(ABC):
 
     def bar(self, best: Score, has_network: bool) -> float:
         """The error below which the stage's result replaces the best so far."""
-        least = MUST_IMPROVE if has_network else MODEST if best.error > POOR else 0
-        demand = max(self.demand, least)
+        demand = max(self.demand, MUST_IMPROVE) if has_network else self.demand
         return math.inf if demand == ALWAYS else max(demand * best.error, self.goal)
 
     def learning_rate(self, epoch: int) -> float:

@@ -14,7 +14,6 @@ from lightning_modules.fitting.matching import linear_candidate
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.stages import shooting
-from lightning_modules.stages.base import POOR
 from lightning_modules.structure.trials import find_angles, stand_in, unexplained
 
 if TYPE_CHECKING:
@@ -32,6 +31,8 @@ HELD = 0.3
 HIDDEN_EARNS, DEGREE_EARNS = 0.5, 0.7
 # A validation error above which a model has the behaviour wrong, and not just its details.
 HOPELESS = 0.1
+# A validation error above which a trial also starts from the full linear field.
+POOR = 0.01
 # Samples in a validation window, and in a trial's shooting.
 WINDOW = 200
 TRIAL_SAMPLES = 2**13
