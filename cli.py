@@ -3,6 +3,8 @@
 import difflib
 import json
 import logging
+import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -120,9 +122,7 @@ def expected(error: BaseException | None) -> BaseException | None:
             found is None and isinstance(error, OSError | MemoryError)
         ):
             found = error
-        if isinstance(error, RuntimeError) and "allocate memory" in str(
-            error
-        ):  # torch's way to say it
+        if isinstance(error, RuntimeError) and re.search("(allocate|out of) memory", str(error)):
             found = MemoryError()
         error = error.__cause__
     return found
@@ -135,7 +135,10 @@ def main(args: Sequence[str] | None = None) -> None:
         cause = expected(error)
         if cause is None:
             raise
-        print(f"fieldfit: error: {str(cause) or 'there is not enough memory'}", file=sys.stderr)
+        # Every process meets the same bad input, and the first one speaks for all.
+        rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
+        if rank == "0" or type(cause).__name__ != "InputError":
+            print(f"fieldfit: error: {str(cause) or 'there is not enough memory'}", file=sys.stderr)
         raise SystemExit(2) from None
 
 

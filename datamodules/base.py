@@ -1,6 +1,7 @@
 """What every data module does: hold the observations, split, and the targets derived from them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from datamodules import ranks
 from datamodules.targets import Derivative, Targets, estimate
 from datamodules.trajectories import Trajectories
 
@@ -57,6 +59,11 @@ class TrajectoryData(LightningDataModule):
         return predicted.new_zeros(len(data), 0)
 
     @property
+    def device(self) -> torch.device:
+        """Where data are generated and differentiated. The observations stay on the host."""
+        return self.trainer.strategy.root_device if self.trainer else ranks.CPU
+
+    @property
     def splits(self) -> Splits:
         if self._splits is None:
             self._splits = self.make_splits()
@@ -72,7 +79,7 @@ class TrajectoryData(LightningDataModule):
                 key: kept for key, kept in self._targets.items() if key[0] == derivative
             }
             self._targets[derivative, whole] = estimate(
-                self.observed(whole), derivative, self._fill
+                self.observed(whole), derivative, self.device, self._fill
             )
         return self._targets[derivative, whole]
 
@@ -85,16 +92,17 @@ class TrajectoryData(LightningDataModule):
 
         A process with no share gets one batch of None, since Lightning wants each to have a batch.
         """
-        rank, world = (
-            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        )
-        batches: list[tuple[Trajectories, Tensor]] = []
+        rank, world = ranks.place()
+        batches: Any = []
         for data in sets:
             share = torch.arange(len(data)).tensor_split(world)[rank]
             size = max(1, BATCH_VALUES // data.states[0].numel())
-            batches += [(data, rows) for rows in share.split(size) if len(rows)]
-        items: Any = batches or [None]
-        return DataLoader(items, batch_size=None, collate_fn=_take)
+            batches += [partial(data.take, rows) for rows in share.split(size) if len(rows)]
+        return DataLoader(batches or [lambda: None], batch_size=None)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """A batch travels as a function, so that `--trainer.precision` cannot cast it."""
+        return batch() if callable(batch) else batch
 
     def train_dataloader(self) -> Any:
         """The model's current stage decides what a step is."""
@@ -108,7 +116,3 @@ class TrajectoryData(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader:
         return self.loader(self.test_sets())
-
-
-def _take(item: Any) -> Trajectories | None:
-    return item[0].take(item[1]) if item else None

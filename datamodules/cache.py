@@ -3,14 +3,23 @@
 import hashlib
 import math
 import os
+import shutil
+import time
+import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from datamodules.atomic import replacing
+from datamodules.errors import require
+
+# A writer adds a block every few seconds. One that has been silent this long was killed.
+ABANDONED = 3600
 
 
 def cached(
@@ -18,14 +27,52 @@ def cached(
     recipe: object,
     shape: tuple[int, ...],
     dtype: str,
-    make: Callable[[], Iterable[Tensor]],
+    make: Callable[[Tensor], Tensor],
+    most: int,
 ) -> Tensor:
-    """The array that `make` yields in blocks of rows. `recipe` is all that determines it."""
+    """The read-only array with the rows `make(rows)`, which is asked for up to `most` at a time.
+
+    `recipe` is all that determines it. Processes divide the rows, and need not share a disk.
+    """
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fieldfit"
     digest = hashlib.sha256(repr((recipe, shape, dtype)).encode()).hexdigest()[:16]
     path = Path(os.environ.get("FIELDFIT_CACHE") or home) / f"{name}-{digest}.bin"
-    if not path.is_file() or path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            for block in make():
-                block.cpu().numpy().astype(dtype).tofile(file)
-    return torch.from_numpy(np.memmap(path, dtype, mode="c", shape=shape))
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+
+    def missing() -> list[bool]:
+        return ranks.gathered(not path.is_file() or path.stat().st_size != size)
+
+    # The first process that lacks the file writes it, until each disk has it.
+    while any(lacking := missing()):
+        parts = ranks.divided(
+            lambda rows: make(rows).cpu().numpy().astype(dtype), ranks.blocks(shape[0], most)
+        )
+        if lacking.index(True) == ranks.place()[0]:
+            _write(path, size, parts)
+        for _ in parts:
+            pass
+        ranks.gathered(None)
+    return mapped(path, dtype, shape)
+
+
+def _write(path: Path, size: int, parts: Iterable[np.ndarray]) -> None:
+    for other in path.parent.glob(".*.partial.bin"):
+        with suppress(OSError):  # another run may be at it too
+            if other.stat().st_mtime < time.time() - ABANDONED:
+                other.unlink()
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        require(
+            size < shutil.disk_usage(path.parent).free,
+            f"these data need {size / 1e9:.3g} GB, which {path.parent} does not have; "
+            "set FIELDFIT_CACHE to another folder",
+        )
+        for part in parts:
+            part.tofile(file)
+        assert file.tell() == size
+
+
+def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    """Read-only, since the system counts a private, writable map as memory."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(np.memmap(path, dtype, mode="r", shape=shape))

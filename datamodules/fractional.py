@@ -29,9 +29,9 @@ def solve(system: FractionalSystem, y0: Tensor, times: Tensor, alpha: float) -> 
         from pymittagleffler import mittag_leffler
 
         decay = mittag_leffler(system.growth * times.numpy() ** alpha, alpha, 1.0).real
-        change = (y0[:, None] - system.equilibrium) * torch.from_numpy(decay.copy())
+        change = (y0[:, None] - system.equilibrium) * y0.new_tensor(decay)
         return system.equilibrium + change[..., None]
-    states = fdeint(lambda t, y: system.rate(y), y0, times, alpha, tol=1e-8, batch_dims=1)
+    states = fdeint(lambda t, y: system.rate(y), y0, times.to(y0), alpha, tol=1e-8, batch_dims=1)
     return states.T[..., None]
 
 
@@ -79,7 +79,8 @@ class FractionalData(GeneratedData):
             recipe,
             (len(y0), len(times), 1),
             "float64",
-            lambda: (solve(self.system, part, times, self.alpha) for part in y0.split(16)),
+            lambda rows: solve(self.system, y0[rows].to(self.device), times, self.alpha),
+            most=16,
         )
         context = torch.zeros(len(y0), dtype=torch.long)
         times = times.repeat(len(y0), 1)

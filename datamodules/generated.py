@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from datamodules.base import TrajectoryData
+from datamodules.cache import cached
 from datamodules.errors import InputError, require
 from datamodules.systems.base import Random
 from datamodules.trajectories import Trajectories
@@ -18,7 +19,7 @@ from datamodules.trajectories import Trajectories
 System = TypeVar("System")
 
 # The most state values in a generated data set, and the most trajectories.
-MOST_VALUES = 2**31
+MOST_VALUES = 2**34
 MOST_TRAJECTORIES = 100_000
 # Part of every cache key. Raise it when shared code changes what is generated.
 GENERATION = 1
@@ -52,12 +53,13 @@ class GeneratedData(TrajectoryData):
             "ask for fewer trajectories, samples or grid points",
         )
 
-    def random(self, purpose: int) -> Random:
-        """A generator for each trajectory, in order, that depends only on its split and place."""
+    def random(self, purpose: int, part: int | None = None, rows: Sequence[int] = ()) -> Random:
+        """Generators that depend only on a trajectory's split and place. By default, everyone's."""
+        splits = {part: rows} if part is not None else dict(enumerate(map(range, self.counts)))
         return [
-            np.random.default_rng((self.seed, purpose, part, row))
-            for part, count in enumerate(self.counts)
-            for row in range(count)
+            np.random.default_rng((self.seed, purpose, split, row))
+            for split, places in splits.items()
+            for row in places
         ]
 
     def recipe(self, system: object, *settings: object) -> tuple[object, ...]:
@@ -73,6 +75,21 @@ class GeneratedData(TrajectoryData):
         if self.noise == 0:
             return data
         deviation = self.noise * float(np.mean([float(row.abs().mean()) for row in data.states]))
-        generator = torch.Generator().manual_seed(3 * self.seed + part)
-        noise = torch.randn(data.states.shape, generator=generator, dtype=data.states.dtype)
-        return replace(data, states=noise.mul_(deviation).add_(data.states))
+
+        def noisy(seed: int, states: torch.Tensor) -> torch.Tensor:
+            generator = torch.Generator().manual_seed(seed)
+            noise = torch.randn(states.shape, generator=generator, dtype=states.dtype)
+            return noise.mul_(deviation).add_(states)
+
+        seed = 3 * self.seed + part
+        if not data.grid:
+            return replace(data, states=noisy(seed, data.states))
+        states = cached(
+            "noisy",
+            (GENERATION, seed, deviation, data.states[-1, -1].flatten()[:16].tolist()),
+            tuple(data.states.shape),
+            "float32",
+            lambda rows: noisy(seed * MOST_TRAJECTORIES + int(rows[0]), data.states[rows]),
+            most=1,
+        )
+        return replace(data, states=states)

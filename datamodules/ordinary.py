@@ -1,9 +1,8 @@
 """Trajectories of an ODE under random controls."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -77,19 +76,19 @@ class OrdinaryData(GeneratedData):
             times[: -self.counts[2], 1:-1] = torch.from_numpy(np.sort(draws)[: -self.counts[2]])
         control = system.control(self.random(1))
 
-        def make() -> Iterator[Tensor]:
-            y0 = system.initial_states(self.random(0))
-            steps = max(self.samples, math.ceil(system.duration / system.step))
-            for rows in torch.arange(total).split(max(1, BLOCK // steps)):
-                yield solve(system, y0[rows], times[rows], control.take(rows), system.step)
+        starts = cache(lambda: system.initial_states(self.random(0)))
 
-        shape = (total, self.samples, len(system.names.states))
+        def make(rows: Tensor) -> Tensor:
+            y0, t = starts()[rows].to(self.device), times[rows].to(self.device)
+            return solve(system, y0, t, control.take(rows).to(self.device), system.step)
+
         states = cached(
             self.system_name,
             self.recipe(system, self.counts, self.random_times),
-            shape,
+            (total, self.samples, len(system.names.states)),
             "float64",
             make,
+            BLOCK // max(self.samples, math.ceil(system.duration / system.step)),
         )
         return Trajectories(
             times, states, control, system.names, torch.zeros(total, dtype=torch.long)

@@ -1,6 +1,6 @@
 """Trajectories of a PDE under random controls."""
 
-from collections.abc import Iterator
+import math
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from solvers.controls import Control, SeparableControl
 from solvers.spectral.exponential import Integrator
 from solvers.spectral.space import Grid, resample
 
-# Points of the solver's grid that are advanced together: they then stay in the cache.
-BLOCK = 2**16
+# Points of the solver's grid that are advanced together: they then stay in the cache. A GPU
+# needs more to be kept busy.
+BLOCK, GPU_BLOCK = 2**16, 2**21
 MOST_POINTS = 2**16
 
 
@@ -77,17 +78,13 @@ class PartialData(GeneratedData):
         )
         self.check_size(size)
 
-    def setting(self, part: int, grid: Grid) -> tuple[Tensor, Control]:
-        """The initial states and the controls of one split, on a grid."""
-        first, system, x = sum(self.counts[:part]), self.system, grid.coordinates()
-        starts, profiles, signals = (
-            self.random(k)[first : first + self.counts[part]] for k in range(3)
-        )
-        shape = (self.counts[part], *grid.shape)
-        profile = system.profile(profiles, *x).expand(shape)[..., None]
-        return system.initial_states(starts, *x).expand(shape), SeparableControl(
-            profile, system.signal(signals)
-        )
+    def setting(self, part: int, shape: tuple[int, ...], rows: Tensor) -> tuple[Tensor, Control]:
+        """The initial states and the controls of these trajectories of one split, on a grid."""
+        system, x = self.system, Grid(shape, self.system.periods).coordinates()
+        starts, profiles, signals = (self.random(k, part, rows.tolist()) for k in range(3))
+        profile = system.profile(profiles, *x).expand(len(rows), *shape)[..., None]
+        control = SeparableControl(profile, system.signal(signals))
+        return system.initial_states(starts, *x).expand(len(rows), *shape), control
 
     def _clean(self, part: int) -> Trajectories:
         """One split, in a file of its own: a test on a finer grid generates only what it needs."""
@@ -96,13 +93,13 @@ class PartialData(GeneratedData):
             count, 1
         )
 
-        def make() -> Iterator[Tensor]:
-            grid = Grid([system.resolution] * len(self.shape), system.periods)
-            y0, control = self.setting(part, grid)
-            for rows in torch.arange(count).split(max(1, BLOCK // y0[0].numel())):
-                yield solve(
-                    system, grid, y0[rows], control.take(rows), times[rows], system.step, self.shape
-                )
+        device = self.device
+        grid = Grid([system.resolution] * len(self.shape), system.periods, device)
+
+        def make(rows: Tensor) -> Tensor:
+            y0, control = self.setting(part, grid.shape, rows)
+            y0, control, t = y0.to(device), control.to(device), times[rows].to(device)
+            return solve(system, grid, y0, control, t, system.step, self.shape)
 
         states = cached(
             self.system_name,
@@ -110,8 +107,9 @@ class PartialData(GeneratedData):
             (count, self.samples, *self.shape, 1),
             "float32",
             make,
+            (BLOCK if device.type == "cpu" else GPU_BLOCK) // math.prod(grid.shape),
         )
-        control = self.setting(part, Grid(self.shape, system.periods))[1]
+        control = self.setting(part, self.shape, torch.arange(count))[1]
         return Trajectories(
             times,
             states,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from datamodules.errors import require
 from datamodules.trajectories import Trajectories, evenly
 from solvers.spectral.time import Scheme, smooth
@@ -15,6 +16,8 @@ MOST_POINTS = 2**18
 MOST_GRID_POINTS = 2**20
 # State values that are transformed at once.
 BLOCK_VALUES = 2**20
+# Trajectories that are smoothed together choose their cutoff together, and a few choose badly.
+FEWEST_IN_BLOCK = 4
 # The share of the states' spread from which their roughness counts as noise.
 NOISY = 1e-3
 
@@ -85,25 +88,26 @@ def _controls(data: Trajectories, derivative: Derivative, summary: Tensor) -> Te
 def estimate(
     data: Trajectories,
     derivative: Derivative,
+    device: torch.device,
     fill: Callable[[Trajectories], Trajectories] | None = None,
 ) -> Targets:
     """Works through the trajectories in blocks, and keeps an even share of each block's samples."""
     points = data.states[0, 0, ..., 0].numel()
     allowed = max(len(data), (MOST_GRID_POINTS if data.grid else MOST_POINTS) // points)
-    generator = torch.Generator().manual_seed(0)
-    parts, summaries, samples = [], [], 0
     rows = evenly(len(data), max(1, 16 * BLOCK_VALUES // data.states[0].numel()))
-    for chosen in rows.split(max(1, BLOCK_VALUES // data.states[0].numel())):
-        block = data.take(chosen)
+
+    def table(chosen: Tensor) -> tuple[tuple[Tensor, ...], Tensor, int]:
+        block = data.take(rows[chosen]).to(device)
         block = fill(block) if fill else block
         states, rates, trust, summary = smoothed(block, derivative)
         usable = torch.nonzero(trust > 0)
-        order = torch.randperm(len(usable), generator=generator)
+        order = torch.randperm(len(usable), generator=torch.Generator().manual_seed(int(chosen[0])))
         row, sample = usable[order[: allowed * len(chosen) // len(rows)]].T
-        controls = _controls(block, derivative, summary)[row, sample]
-        parts.append((states[row, sample], rates[row, sample], controls, trust[row, sample]))
-        summaries.append(summary)
-        samples = max(samples, block.times.shape[1])
+        columns = (states, rates, _controls(block, derivative, summary), trust)
+        return tuple(part[row, sample] for part in columns), summary, block.times.shape[1]
+
+    blocks = ranks.blocks(len(rows), BLOCK_VALUES // data.states[0].numel(), FEWEST_IN_BLOCK)
+    parts, summaries, samples = zip(*ranks.divided(table, blocks, device), strict=True)
     states, rates, controls, trust = (torch.cat(part) for part in zip(*parts, strict=True))
     require(len(states) >= 3, "too few samples lie next to each other to estimate a derivative")
-    return Targets(states, rates, controls, trust, samples, *torch.stack(summaries).mean(0))
+    return Targets(states, rates, controls, trust, max(samples), *torch.stack(summaries).mean(0))

@@ -80,6 +80,7 @@ class Trajectories:
 
     def cut(self, rows: Tensor, starts: Tensor, ends: Tensor, context: Tensor | int = 0) -> Self:
         """Samples `starts[k]` to `ends[k]`, the end excluded, of trajectory `rows[k]`."""
+        rows = rows.to(starts.device)
         samples = starts[:, None] + self.index[:, : int((ends - starts).max())]
         padding = samples >= ends[:, None]
         samples = samples.minimum(ends[:, None] - 1)
@@ -124,7 +125,8 @@ class Trajectories:
 
     def to(self, device: torch.device) -> Self:
         times, states, context = (x.to(device) for x in (self.times, self.states, self.context))
-        return replace(self, times=times, states=states, context=context)
+        control = self.control.to(device)
+        return replace(self, times=times, states=states, control=control, context=context)
 
 
 def evenly(count: int, most: int) -> Tensor:

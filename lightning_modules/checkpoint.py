@@ -59,6 +59,10 @@ def restore(model: FieldModel, path: str | Path, checkpoint: dict[str, Any]) -> 
             f"{path}: its weights do not fit the model; it is damaged, "
             "or an option changes the structure"
         ) from error
+    require(
+        all(weight.isfinite().all() for weight in model.parameters()),
+        f"{path}: its weights are NaN, since that fit diverged",
+    )
 
 
 def load(path: str | Path, field: str | None = None) -> FieldModel:

@@ -1,6 +1,7 @@
 """The subcommands, as a LightningCLI."""
 
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from jsonargparse import Namespace
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from datamodules import FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData
+from datamodules import FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData, ranks
 from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
+from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
 from lightning_modules import bands, checkpoint, reports
 from lightning_modules.base import FieldModel
@@ -26,6 +29,7 @@ DATA = {
 }
 TRAINER = {
     "accelerator": "cpu",
+    "devices": 1,
     "max_epochs": -1,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
@@ -199,10 +203,15 @@ class Commands(LightningCLI):
             self.trainer.max_epochs != 0 and self.trainer.max_steps != 0,
             "--trainer.max_epochs 0 would fit nothing",
         )
-        self.datamodule.observed()  # bad input is refused before a run's folder is made
-        self.trainer.fit(
-            self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True
-        )
+        if not isinstance(self.datamodule, GeneratedData):  # all processes share in generating
+            self.datamodule.observed()  # bad input is refused before a run's folder is made
+        try:
+            self.trainer.fit(
+                self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True
+            )
+        except SIGTERMException:  # whose own exit status is 0
+            self._say("Stopped by SIGTERM. To go on, give fit this run's last.ckpt as --ckpt_path.")
+            raise SystemExit(128 + signal.SIGTERM) from None
         saved = self._checkpoints is not None and self._checkpoints.best_path.exists()
         self._say(
             reports.fit_summary(
@@ -243,10 +252,7 @@ class Commands(LightningCLI):
             for part in self.trainer.predict(self.model, datamodule=data) or []
             if part is not None
         ]
-        shares: list[Any] = [parts]
-        if self.trainer.world_size > 1:
-            shares = [None] * self.trainer.world_size
-            torch.distributed.all_gather_object(shares, parts)
+        shares: list[Any] = ranks.gathered(parts)
         if not self.trainer.is_global_zero:
             return
         predicted = torch.cat([part for share in shares for part in share])

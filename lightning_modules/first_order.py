@@ -19,7 +19,7 @@ from lightning_modules.flows.partial import PartialFlow, partial_validation
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.options import INTERPOLATIONS, for_axes
 from lightning_modules.stages import matching, shooting
-from lightning_modules.stages.base import MUST_NOT_BREAK, SolveStage, Stage
+from lightning_modules.stages.base import MUST_NOT_BREAK, REFIT, SolveStage, Stage
 from lightning_modules.structure.ordinary import OrdinarySearch
 from lightning_modules.structure.partial import choose_partial
 from solvers.spectral.space import Operator, operators
@@ -106,7 +106,7 @@ class FirstOrderModel(FieldModel):
         return self.data.targets(self.derivative(), whole)
 
     def samples(self, whole: bool = False) -> Samples:
-        samples = self.flow.samples(self.targets(whole)).map(lambda part: part.to(self.device))
+        samples = self.flow.samples(self.targets(whole))
         if self.hparams["loss"] == "squared":
             return samples
         weights = self.weights_of(samples.inputs[:, : len(self.spread)]) * self.spread
@@ -169,9 +169,9 @@ class FirstOrderModel(FieldModel):
         """Repeat what gave the best model, now with the validation data too."""
 
         def solve(epoch: int) -> Iterator[float]:
-            if self.schedule.kept("least squares"):
+            if self.schedule.winner == "least squares":
                 return matching.least_squares(self, whole=True)
-            if self.schedule.kept("matching"):
+            if self.schedule.winner in ("matching", "second-order matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
             lengths = shooting.window_lengths(self)
             return shooting.shoot(
@@ -182,7 +182,7 @@ class FirstOrderModel(FieldModel):
             )
 
         refit = SolveStage(
-            name="refit on all data",
+            name=REFIT,
             solve=solve,
             steps=20,
             epochs=2,
@@ -205,10 +205,9 @@ class FirstOrderModel(FieldModel):
         return states.masked_fill_(data.per_sample(data.index < last[:, None]), torch.nan)
 
     def conclude(self) -> None:
-        targets = self.targets(whole=self.schedule.kept("refit"))
-        self.facts["network_share"] = self.field.network_share(
-            self.samples(self.schedule.kept("refit")).inputs
-        )
+        whole = self.schedule.winner == REFIT
+        targets = self.targets(whole)
+        self.facts["network_share"] = self.field.network_share(self.samples(whole).inputs)
         if "cutoff" in self.hparams:
             self.facts |= {
                 "samples": targets.samples,

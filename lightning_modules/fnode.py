@@ -105,7 +105,7 @@ class FNODE(FirstOrderModel):
 
     def _roughness(self) -> float:
         """The squared error of a sample predicted from its neighbours, over the variance."""
-        return float((self.targets().error.to(self.device) / self.spread).square().mean())
+        return float((self.targets().error / self.spread).square().mean())
 
     def gains_from_midpoints(self, error: float) -> bool:
         """Whether sparse samples, not noise or the field, may be what limits the fit."""

@@ -37,6 +37,11 @@ class Score(NamedTuple):
 
     error: float = math.inf
     whiteness: float = 0.0
+    diverged: float = 0.0  # the share of the roll-outs
+
+    @classmethod
+    def of(cls, results: dict[str, float]) -> "Score":
+        return cls(results["score"], results["whiteness"], results["diverged_share"])
 
 
 class RolloutError(Metric):
@@ -84,7 +89,7 @@ class RolloutError(Metric):
     def compute(self) -> dict[str, Tensor]:
         sums = dict(zip(SUMS, self.sums, strict=True))
         count = sums["count"].clamp(min=1)
-        score = sums["capped"] / count
+        score, valid_times = sums["capped"] / count, dim_zero_cat(self.valid_times)
         return {
             "mse": sums["squared"] / count,
             "rmse": (sums["squared"] / count).sqrt(),
@@ -93,9 +98,10 @@ class RolloutError(Metric):
             "relative_mse": sums["scaled"] / count,
             "mean_relative_error": sums["relative"] / sums["sized"].clamp(min=1),
             "diverged": sums["diverged"],
+            "diverged_share": sums["diverged"] / max(1, len(valid_times)),
             "score": score,
             "whiteness": sums["rough"] / sums["pairs"].clamp(min=1) / (2 * score).clamp(min=1e-300),
-            "valid_time": dim_zero_cat(self.valid_times).quantile(0.5),
+            "valid_time": valid_times.quantile(0.5),
         }
 
     def results(self) -> dict[str, float]:

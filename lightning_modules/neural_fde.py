@@ -26,6 +26,7 @@ from lightning_modules.stages import fractional
 from lightning_modules.stages.base import (
     ALWAYS,
     MUST_EARN_ITS_PLACE,
+    REFIT,
     GradientStage,
     SolveStage,
     Stage,
@@ -116,9 +117,10 @@ class NeuralFDE(FieldModel):
         field = self.make_field(len(self.input_names), states)
         orders = states if self.hparams["order_per_state"] else 1
         self.flow = FractionalFlow(field, orders, controls, self.hparams["time_input"])
+        self.flow.to(self.device)
 
     def prepare(self) -> None:
-        data = self.data.observed(whole=True)
+        data = self.data.observed(whole=True).to(self.device)
         require(not data.grid, "NeuralFDE does not fit fields on a grid; use fnode/file")
         inputs = len(data.names.states) + len(data.names.controls) + self.hparams["time_input"]
         self.build(
@@ -191,9 +193,7 @@ class NeuralFDE(FieldModel):
                     wanted=may_add_network,
                 )
             )
-            stages.append(
-                solving("refit on all data", partial(fractional.finish, whole=True), demand=ALWAYS)
-            )
+            stages.append(solving(REFIT, partial(fractional.finish, whole=True), demand=ALWAYS))
         return stages
 
     def progress(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from datamodules.errors import require
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.flows.ordinary import OrdinaryFlow
@@ -87,8 +88,9 @@ class NeuralODE(FirstOrderModel):
         controls = stage_controls(
             windows.control, windows.times, "rk4" if method == "dopri5" else method
         )
+        own = ranks.own_share(len(windows))
         while True:
-            rows = torch.randperm(len(windows), generator=generator)[: options["batch_size"]]
+            rows = own[torch.randperm(len(own), generator=generator)[: options["batch_size"]]]
             times = windows.times[rows]
             if method != "dopri5":
                 paths = march(flow.rate, starts[rows], times.diff(), controls[rows], method)

@@ -20,15 +20,15 @@ RANGE_MARGIN = 0.1
 
 
 def fit_summary(model: FieldModel, checkpoint: Path | None) -> str:
-    log = model.schedule.record
+    log, best = model.schedule.record, model.schedule.best
     lines = ["Stages, with their validation error as a share of the variance:"]
     lines += [
         f"  {name:<34} {error:9.2e}{'' if kept else '  (not kept)'}" for name, error, kept in log
     ]
-    lines += [
-        f"Validation error: {model.schedule.best.error:.3g} of the variance.",
-        *model.summary(),
-    ]
+    lines.append(f"Validation error: {best.error:.3g} of the variance.")
+    if best.diverged:
+        lines.append(f"Warning: {100 * best.diverged:.2g} % of the validation roll-outs diverge.")
+    lines += model.summary()
     lines.append(f"Network's share of the rate: {100 * model.facts['network_share']:.3g} %")
     return "\n".join([*lines, *([f"Checkpoint: {checkpoint}"] if checkpoint else [])])
 

@@ -19,6 +19,10 @@ class Control(ABC):
     def take(self, rows: Tensor) -> "Control":
         """The controls of these trajectories."""
 
+    def to(self, device: torch.device) -> "Control":
+        """For times on this device."""
+        return self
+
     def with_degree(self, degree: int) -> "Control":
         """The same samples under another interpolation, if the control is made of samples."""
         return self
@@ -46,17 +50,21 @@ class FourierControl(Control):
     bound: float | None = None
 
     def __call__(self, t: Tensor) -> Tensor:
-        weights, frequencies = self.weights.to(t.device), self.frequencies.to(t.device)
         shared = bool((t == t[:1]).all())
         parts = []
         for block in (t[:1] if shared else t).split(max(1, 2**14 // (1 if shared else len(t))), 1):
-            angle = block[..., None] * frequencies
-            parts.append(torch.cat([angle.cos(), angle.sin()], -1) @ weights)
+            angle = block[..., None] * self.frequencies
+            parts.append(torch.cat([angle.cos(), angle.sin()], -1) @ self.weights)
         wave = torch.cat(parts, 1)
         return self.mean + (wave if self.bound is None else self.bound * (wave / self.bound).tanh())
 
     def take(self, rows: Tensor) -> Self:
-        return replace(self, weights=self.weights[rows.cpu()])
+        return replace(self, weights=self.weights[rows.to(self.weights.device)])
+
+    def to(self, device: torch.device) -> Self:
+        return replace(
+            self, frequencies=self.frequencies.to(device), weights=self.weights.to(device)
+        )
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,13 @@ class SeparableControl(Control):
     def __call__(self, t: Tensor) -> Tensor:
         signal = self.signal(t)
         signal = signal.view(*t.shape, *[1] * (self.profile.ndim - 2), signal.shape[-1])
-        return self.profile.to(t.device)[:, None] + signal
+        return self.profile[:, None] + signal
 
     def take(self, rows: Tensor) -> "SeparableControl":
-        return SeparableControl(self.profile[rows.cpu()], self.signal.take(rows))
+        return SeparableControl(self.profile[rows.to(self.profile.device)], self.signal.take(rows))
+
+    def to(self, device: torch.device) -> "SeparableControl":
+        return SeparableControl(self.profile.to(device), self.signal.to(device))
 
     def with_degree(self, degree: int) -> "SeparableControl":
         signal = self.signal.with_degree(degree)
@@ -93,35 +104,37 @@ class SampledControl(Control):
         self._times, self._values, self._lengths = times.cpu(), values.cpu(), lengths.cpu()
         self._degree = degree
         self._rows = torch.arange(len(times))
-        self._splines: dict[int, Tensor] = {}  # shared with every copy, as is the index
-        self._index: list[Tensor] = []
+        self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}  # for all copies
         moves = (self._values[:, 1:] != self._values[:, :-1]).flatten(2)
         after_move = (moves[:, 1:] & moves[:, :-1]).count_nonzero((0, 1))
         self._stepped = after_move <= 0.25 * moves.count_nonzero((0, 1))
 
     def __call__(self, t: Tensor) -> Tensor:
-        device, t, rows = t.device, t.cpu().contiguous(), self._rows[:, None]
-        if not self._index:
+        t, rows = t.contiguous(), self._rows[:, None]
+        if (self._degree, t.device) not in self._tables:
             # Whole-number keys find each trajectory's interval in one search, without rounding.
             levels, ranks = self._times.unique(return_inverse=True)
-            self._index += [
-                levels,
-                (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten(),
-            ]
-        levels, keys = self._index
+            keys = (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten()
+            tables = (levels, keys, self._times, self._lengths, self._spline())
+            self._tables[self._degree, t.device] = tuple(part.to(t.device) for part in tables)
+        levels, keys, times, lengths, spline = self._tables[self._degree, t.device]
         rank = (torch.searchsorted(levels, t, right=True) - 1).clamp(min=0)
         found = torch.searchsorted(keys, rank + rows * len(levels), right=True) - 1
-        sample = (found - rows * self._times.shape[1]).clamp(min=0).minimum(self._lengths[rows] - 1)
-        elapsed = (t - self._times[rows, sample]).clamp(min=0)[..., None]
-        spline = self._spline()
+        sample = (found - rows * times.shape[1]).clamp(min=0).minimum(lengths[rows] - 1)
+        elapsed = (t - times[rows, sample]).clamp(min=0)[..., None]
         value = spline[0][rows, sample]
         for coefficient in spline[1:]:
             value = torch.addcmul(coefficient[rows, sample], value, elapsed)
-        return value.view(*t.shape, *self._values.shape[2:]).to(device)
+        return value.view(*t.shape, *self._values.shape[2:])
 
     def take(self, rows: Tensor) -> Self:
         other = copy(self)
-        other._rows = self._rows[rows.cpu()]
+        other._rows = self._rows[rows.to(self._rows.device)]
+        return other
+
+    def to(self, device: torch.device) -> Self:
+        other = copy(self)
+        other._rows = self._rows.to(device)
         return other
 
     def with_degree(self, degree: int) -> Self:
@@ -137,27 +150,23 @@ class SampledControl(Control):
 
     def _spline(self) -> Tensor:
         """Polynomials by interval, highest power first: (powers, rows, samples, values)."""
-        if self._degree not in self._splines:
-            from scipy.interpolate import make_interp_spline
+        from scipy.interpolate import make_interp_spline
 
-            values = self._values.flatten(2).double().numpy()
-            powers = np.zeros((self._degree + 1, *values.shape))
-            powers[-1] = values
-            smooth = np.flatnonzero(~self._stepped.numpy())
-            for rows in same_grid(self._times) if len(smooth) and self._degree else []:
-                length, index = int(self._lengths[rows[0]]), rows.numpy()
-                degree = max(
-                    (k for k in (1, 3, 5) if k <= min(self._degree, length - 1)), default=0
-                )
-                knots = self._times[rows[0], :length].numpy()
-                if degree:
-                    data = values[index, :length][..., smooth]
-                    spline = make_interp_spline(knots, data, degree, axis=1)
-                    for k in range(1, degree + 1):
-                        where = np.ix_(index, np.arange(length - 1), smooth)
-                        powers[-1 - k][where] = spline(knots[:-1], k) / np.prod(range(1, k + 1))
-            self._splines[self._degree] = torch.from_numpy(powers)
-        return self._splines[self._degree]
+        values = self._values.flatten(2).double().numpy()
+        powers = np.zeros((self._degree + 1, *values.shape))
+        powers[-1] = values
+        smooth = np.flatnonzero(~self._stepped.numpy())
+        for rows in same_grid(self._times) if len(smooth) and self._degree else []:
+            length, index = int(self._lengths[rows[0]]), rows.numpy()
+            degree = max((k for k in (1, 3, 5) if k <= min(self._degree, length - 1)), default=0)
+            knots = self._times[rows[0], :length].numpy()
+            if degree:
+                data = values[index, :length][..., smooth]
+                spline = make_interp_spline(knots, data, degree, axis=1)
+                for k in range(1, degree + 1):
+                    where = np.ix_(index, np.arange(length - 1), smooth)
+                    powers[-1 - k][where] = spline(knots[:-1], k) / np.prod(range(1, k + 1))
+        return torch.from_numpy(powers)
 
 
 def from_samples(times: Tensor, values: Tensor, lengths: Tensor) -> Control:

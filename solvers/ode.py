@@ -7,13 +7,16 @@ padding. Trajectories do not affect each other: one that diverges turns to NaN a
 
 import math
 from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from solvers.controls import Control
 
 Rate = Callable[[Tensor, Tensor], Tensor]  # (state, control) to the state's time derivative
+ArrayRate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # Where torchdiffeq's fixed-step methods evaluate the rate within a step. Its rk4 is the 3/8 rule.
 NODES = {"rk4": (0, 1 / 3, 2 / 3, 1), "euler": (0,)}
@@ -24,6 +27,14 @@ LONG = 1500
 SEGMENT_BATCH = 2048
 # A local error above this share of the state's size means that the step has failed.
 GARBAGE = 1e-2
+# Up to this many trajectories, a step on a CPU costs only its calls, and NumPy's are far cheaper.
+FEW = 256
+
+
+@runtime_checkable
+class WithArrays(Protocol):
+    def on_arrays(self) -> ArrayRate | None:
+        """The rate as it is now, on NumPy arrays with the trajectories along the last axis."""
 
 
 def stage_controls(control: Control, mesh: Tensor, method: str = "rk4") -> Tensor:
@@ -36,6 +47,9 @@ def stage_controls(control: Control, mesh: Tensor, method: str = "rk4") -> Tenso
 
 def march(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, method: str = "rk4") -> Tensor:
     """The states after fixed `steps` (trajectories, steps), y0 included, along the second axis."""
+    plain = method == "rk4" and y0.is_cpu and not torch.is_grad_enabled()
+    if plain and len(y0) <= FEW and isinstance(rate, WithArrays) and (fast := rate.on_arrays()):
+        return _march_arrays(fast, y0, steps, controls)
     from torchdiffeq import odeint
 
     count = len(NODES[method])
@@ -49,6 +63,23 @@ def march(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, method: str =
     clock = torch.arange(len(lengths) + 1, dtype=y0.dtype, device=y0.device)
     states: Tensor = odeint(func, y0, clock, method=method)
     return states.transpose(0, 1)
+
+
+@np.errstate(all="ignore")
+def _march_arrays(rate: ArrayRate, y0: Tensor, steps: Tensor, controls: Tensor) -> Tensor:
+    """The same 3/8 rule as torchdiffeq's."""
+    y, thirds, drive = (
+        x.detach().movedim(0, -1).contiguous().numpy() for x in (y0, steps / 3, controls)
+    )
+    states = [y]
+    for third, (first, second, later, last) in zip(thirds, drive, strict=True):
+        a = rate(y, first) * third
+        b = rate(y + a, second) * third
+        c = rate(y + (3 * b - a), later) * third
+        d = rate(y + 3 * (a - b + c), last) * third
+        y = y + (0.375 * (a + d) + 1.125 * (b + c))
+        states.append(y)
+    return torch.from_numpy(np.array(states)).movedim(-1, 0)
 
 
 def adaptive(rate: Rate, y0: Tensor, times: Tensor, control: Control, scale: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -69,6 +72,28 @@ class Run:
 @pytest.fixture(scope="session")
 def fit(tmp_path_factory):
     return lambda *args: Run(tmp_path_factory.mktemp("run"), *args)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Gives commands to one of tests/programs, in a process group of its own."""
+
+    def run(name, *commands, status=0, **variables):
+        quiet = ["--trainer.enable_progress_bar", "false"]
+        words = json.dumps([[*map(str, command), *quiet] for command in commands])
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+        done = subprocess.run(
+            [sys.executable, Path(__file__).parent / "programs" / f"{name}.py", words],
+            env=os.environ | loopback | {key: str(value) for key, value in variables.items()},
+            capture_output=True,
+            text=True,
+            timeout=300,
+            start_new_session=True,
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
 
 
 @pytest.fixture

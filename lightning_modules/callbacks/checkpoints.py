@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Checkpoints(Checkpoint):
-    """Lightning runs a `Checkpoint` after all other callbacks, and writes its files atomically."""
+    """Lightning runs a `Checkpoint` after all other callbacks."""
 
     def __init__(self, model: "FieldModel") -> None:
         self.model = model
@@ -25,10 +25,18 @@ class Checkpoints(Checkpoint):
         self.folder = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints"
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.folder / "last.ckpt")
         schedule = self.model.schedule
-        if schedule.epoch == 0 and schedule.record[-1][2]:
-            trainer.save_checkpoint(self.best_path, weights_only=True)
+        if schedule.epoch == 0 and schedule.record[-1][2] and schedule.deliverable:
+            _save(trainer, self.best_path, weights_only=True)
+        _save(trainer, self.folder / "last.ckpt", weights_only=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.best_path, weights_only=True)
+        _save(trainer, self.best_path, weights_only=True)
+
+
+def _save(trainer: Trainer, path: Path, weights_only: bool) -> None:
+    """Lightning copies from the temporary folder, which a kill can cut short, so this renames."""
+    temporary = path.with_suffix(".partial")
+    trainer.save_checkpoint(temporary, weights_only)
+    if trainer.is_global_zero:
+        temporary.replace(path)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from datamodules import ranks
 from datamodules.errors import require
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.stages.base import Stage
@@ -44,9 +45,14 @@ class Schedule(Callback):
     def finished(self) -> bool:
         return self.index >= len(self.stages)
 
-    def kept(self, name: str) -> bool:
-        """Whether the latest result that was kept came from a stage with `name` in its own."""
-        return name in next((stage for stage, _, kept in reversed(self.record) if kept), "")
+    @property
+    def winner(self) -> str:
+        """The name of the stage that gave the best model."""
+        return next((name for name, _, kept in self.record[::-1] if kept), "").partition(" (")[0]
+
+    @property
+    def deliverable(self) -> bool:
+        return bool(self.best_weights) and self.best.diverged < 1
 
     def weights(self) -> Weights:
         return {name: value.detach().clone() for name, value in self.model.state_dict().items()}
@@ -77,11 +83,10 @@ class Schedule(Callback):
         if self.finished:
             return
         stage, score = self.stage, self.model.epoch_score()
-        broken = not all(bool(p.isfinite().all()) for p in self.model.parameters())
+        finite = all(bool(p.isfinite().all()) for p in self.model.parameters())
+        broken = any(ranks.gathered(stage.diverged or not finite))
         if broken:
-            self.model.print(
-                f"The {stage.name} stage turned NaN; going back to the last good state."
-            )
+            self._fall_back("diverged" if finite else "turned NaN")
         self.epoch, self.stale = self.epoch + 1, self.stale + 1
         if not broken and score.error < self.stage_best.error * (
             1 + stage.leeway * score.whiteness
@@ -112,16 +117,29 @@ class Schedule(Callback):
             self._judge()
         require(
             self.best_weights,
-            "the fit found no model with finite weights; try a lower --model.learning_rate",
+            "the fit diverged before it had any model; try a lower --model.learning_rate",
+        )
+        require(
+            self.deliverable,
+            "the fit found no model whose validation roll-outs stay finite, so none is delivered; "
+            "check that the states and controls are all named, or try another --model.field",
         )
         self.model.load_state_dict(self.best_weights)
         self.model.deliver()
+
+    def _fall_back(self, cause: str) -> None:
+        back = "going back to the last good state"
+        good = self.stage_weights or self.best_weights
+        self.model.print(f"The {self.stage.name} stage {cause}{f'; {back}' if good else ''}.")
 
     def _judge(self) -> None:
         stage, score = self.stage, self.stage_best
         networks = [v for name, v in self.best_weights.items() if name.endswith("network_scale")]
         bar = stage.bar(self.best, has_network=any(scale.any() for scale in networks))
         kept = bool(self.stage_weights) and score.error < bar
+        if self.deliverable and score.diverged == 1:
+            kept = False
+            self._fall_back("diverged in validation")
         if kept:
             self.best, self.best_weights, self.best_epoch = (
                 score,

@@ -18,10 +18,15 @@ def angle_names(names: Sequence[str]) -> list[str]:
     return [f"{kind}({phase})" for kind in ("sin", "cos") for phase in phases]
 
 
-def with_angles(inputs: Tensor, angles: Sequence[int]) -> Tensor:
-    """With the sines and cosines of these inputs, and of their differences, after the others."""
-    phases = [inputs[..., k] for k in angles]
-    turning = torch.stack([*phases, *(a - b for a, b in combinations(phases, 2))], -1)
+def angle_phases(angles: Sequence[int], inputs: int) -> Tensor:
+    """(phases, inputs): the matrix that gives each angle, and then each difference of two."""
+    own = torch.eye(inputs, dtype=torch.float64)[list(angles)]
+    return torch.cat([own, *((a - b)[None] for a, b in combinations(own, 2))])
+
+
+def with_angles(inputs: Tensor, phases: Tensor) -> Tensor:
+    """With the sines and cosines of these phases after the others."""
+    turning = inputs @ phases.T.to(inputs)
     return torch.cat([inputs, turning.sin(), turning.cos()], -1)
 
 
@@ -47,9 +52,10 @@ class Field(nn.Module):
     network_scale: Tensor  # zero while the network is off
     mask: Tensor  # (terms, outputs)
     adjustable: Tensor  # (terms, outputs): those that a second-order fit may move, add or drop
+    phases: Tensor
     factors: Tensor
-    _active: Tensor
-    _active_factors: Tensor
+    active: Tensor  # the terms in use
+    active_factors: Tensor
 
     def __init__(
         self,
@@ -62,6 +68,7 @@ class Field(nn.Module):
     ) -> None:
         super().__init__()
         self.terms, self.network, self.angles = list(terms), network, list(angles)
+        self.register_buffer("phases", angle_phases(angles, inputs), persistent=False)
         inputs += angle_count(angles)
         self.seen = list(range(inputs) if seen is None else seen)
         self.coefficients = nn.Parameter(torch.zeros(len(terms), outputs))
@@ -91,12 +98,12 @@ class Field(nn.Module):
     def _refresh(self, *_: object) -> None:
         active = torch.nonzero(self.mask.any(1))[:, 0]
         degree = max([1, *(len(self.terms[k]) for k in active.tolist())])
-        self.register_buffer("_active", active, persistent=False)
-        self.register_buffer("_active_factors", self.factors[active, :degree], persistent=False)
+        self.register_buffer("active", active, persistent=False)
+        self.register_buffer("active_factors", self.factors[active, :degree], persistent=False)
         self.uses_network = self.network is not None and bool(self.network_scale.any())
 
     def _expanded(self, inputs: Tensor) -> Tensor:
-        return with_angles(inputs, self.angles) if self.angles else inputs
+        return with_angles(inputs, self.phases) if self.angles else inputs
 
     @torch.no_grad()
     def standardise(self, inputs: Tensor, rate_scale: Tensor) -> None:
@@ -143,8 +150,8 @@ class Field(nn.Module):
         return product.T.reshape(*inputs.shape[:-1], len(first))
 
     def polynomial(self, inputs: Tensor) -> Tensor:
-        weights = (self.coefficients * self.mask)[self._active] * self.rate_scale
-        return self.monomials(inputs, self._active_factors) @ weights
+        weights = (self.coefficients * self.mask)[self.active] * self.rate_scale
+        return self.monomials(inputs, self.active_factors) @ weights
 
     def network_inputs(self, inputs: Tensor) -> Tensor:
         """Scaled, from all of the inputs or from just those that the network sees."""
@@ -162,7 +169,7 @@ class Field(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.uses_network:
             return self.polynomial(inputs)
-        if len(self._active) == 0:
+        if len(self.active) == 0:
             return self.residual(inputs)
         return self.polynomial(inputs) + self.residual(inputs)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from datamodules import ranks
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.tunables import Tunables
 
@@ -30,8 +31,27 @@ class Normal(NamedTuple):
     local: Tensor  # (groups, locals, shared + 1)
 
 
-def normal_equations(blocks: Iterable[tuple[Tensor, Tensor]], locals_: int) -> Normal:
-    """From blocks of residuals (groups, rows) and Jacobians (groups, rows, shared + locals)."""
+def normal_equations(
+    block: Callable[[Tensor], tuple[Tensor, Tensor]],
+    count: int,
+    most: int,
+    locals_: int,
+    device: torch.device,
+) -> Normal:
+    """`block` maps up to `most` of the indices below `count` to residuals and their Jacobians.
+
+    Those are (groups, rows) and (groups, rows, shared + locals). Processes divide the indices.
+    """
+
+    def share(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return _eliminate(map(block, rows.split(max(1, most))), locals_)
+
+    totals, eliminated = zip(*ranks.divided(share, ranks.blocks(count), device), strict=True)
+    total = sum(totals[1:], totals[0])
+    return Normal(float(total[-1, -1]), total[:-1, :-1], total[:-1, -1], torch.cat(eliminated))
+
+
+def _eliminate(blocks: Iterable[tuple[Tensor, Tensor]], locals_: int) -> tuple[Tensor, Tensor]:
     total, eliminated = None, []
     for residuals, jacobian in blocks:
         count = jacobian.shape[-1] - locals_
@@ -45,7 +65,7 @@ def normal_equations(blocks: Iterable[tuple[Tensor, Tensor]], locals_: int) -> N
         total = flat.T @ flat if total is None else total.addmm_(flat.T, flat)
         eliminated.append(solved)
     assert total is not None
-    return Normal(float(total[-1, -1]), total[:-1, :-1], total[:-1, -1], torch.cat(eliminated))
+    return total, torch.cat(eliminated)
 
 
 class Problem(ABC):

@@ -1,12 +1,13 @@
 """Matching a field to estimated time derivatives, with no simulation."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from lightning_modules.fields.field import Field
 from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
 from lightning_modules.fitting.selection import simplest, subsets
@@ -45,10 +46,6 @@ class Samples(NamedTuple):
     def take(self, groups: Tensor | slice) -> "Samples":
         return self.map(lambda part: part.unflatten(0, (-1, self.group))[groups].flatten(0, 1))
 
-    def blocks(self, rows: int) -> Iterable["Samples"]:
-        size = max(1, rows // self.group)
-        return (self.take(slice(start, start + size)) for start in range(0, self.groups, size))
-
     def draw(self, rows: int, generator: torch.Generator) -> "Samples":
         return self.take(torch.randperm(self.groups, generator=generator)[: -(-rows // self.group)])
 
@@ -69,26 +66,32 @@ class Matching(Problem):
         return self.samples.errors(self.field)[None]
 
     def normal(self) -> Normal:
-        def block(samples: Samples) -> tuple[Tensor, Tensor]:
+        def block(groups: Tensor) -> tuple[Tensor, Tensor]:
+            samples = self.samples.take(groups)
             jacobian = samples.project(self.tunables.jacobian(samples.inputs)).contiguous()
             jacobian *= (samples.weights / self.field.rate_scale)[..., None]
             return samples.errors(self.field).reshape(1, -1), jacobian.flatten(0, 1)[None]
 
-        normal = normal_equations(map(block, self.samples.blocks(1024)), 0)
+        samples = self.samples
+        normal = normal_equations(
+            block, samples.groups, 1024 // samples.group, 0, self.local.device
+        )
         return normal._replace(local=normal.local[:1])
 
 
 def regression(field: Field, samples: Samples) -> Tensor:
     """For each output, the Gram matrix of the library's terms with the rate as a last column."""
-    grams = []
-    for output, scale in enumerate(field.rate_scale):
-        total = samples.inputs.new_zeros(())
-        for inputs, rates, weights, *_ in samples.blocks(4096):
-            table = torch.cat([field.monomials(inputs), rates[:, output, None] / scale], 1)
-            table *= weights[:, output, None]
-            total = total + table.T @ table
-        grams.append(total)
-    return torch.stack(grams)
+
+    def grams(groups: Tensor) -> Tensor:
+        inputs, rates, weights, *_ = samples.take(groups)
+        terms, rates = field.monomials(inputs), rates / field.rate_scale
+        tables = (
+            torch.cat([terms, rate[:, None]], 1).mul_(weight[:, None])
+            for rate, weight in zip(rates.T, weights.T, strict=True)
+        )
+        return torch.stack([table.T @ table for table in tables])
+
+    return ranks.summed(grams, samples.groups, 4096, samples.inputs.device)
 
 
 def linear_candidate(field: Field, grams: Tensor) -> Tensor:
@@ -128,7 +131,7 @@ def choose(field: Field, tables: list[Tensor], score: Callable[[], Score], enoug
     scores = []
     for table in tables if len(tables) > 1 else []:
         field.set_polynomial(table)
-        error, white = score()
+        error, white, _ = score()
         if error <= enough:
             return
         scores.append(error * max(0.02, 1 - white))  # noise is the same for all, and would blur it

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from datamodules import ranks
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.field import Field
+from lightning_modules.fields.rate import FieldRate
 from lightning_modules.fields.tunables import input_jacobian
 from lightning_modules.fitting.least_squares import Normal, Problem, anchor_weight, normal_equations
 from solvers.ode import local_errors, march, pieces_for, refine, stage_controls
@@ -17,6 +19,8 @@ MOST_PIECES = 16
 # Noise that is below this share of the residuals, in the squares, leaves them mostly misfit.
 MOSTLY_MISFIT = 0.02
 PINNED = 1e3
+# Fewer windows than this take as long to solve as one.
+FEWEST_TO_DIVIDE = 64
 
 
 class Shooting(Problem):
@@ -26,6 +30,7 @@ class Shooting(Problem):
         self, field: Field, windows: Trajectories, guide: Tensor, weights: Tensor, tolerance: float
     ) -> None:
         super().__init__(field)
+        self._rate = FieldRate(field)
         self._truth = windows.states.nan_to_num()
         self._weights = weights * windows.mask
         self._spread = field.spread[: guide.shape[-1]]
@@ -41,17 +46,19 @@ class Shooting(Problem):
     def count(self) -> int:
         return int(self._weights.count_nonzero())
 
-    def _rate(self, y: Tensor, u: Tensor) -> Tensor:
-        return self.field(torch.cat([y, u], -1))
-
     def _paths(self) -> Tensor:
         """The states at every node, kept until a parameter changes."""
         key = torch.cat([p.detach().flatten() for p in (*self.field.parameters(), self.local)])
         if self._latest is None or not torch.equal(key, self._latest[0]):
-            self._latest = (
-                key,
-                march(self._rate, self.local * self._spread, self._steps, self._controls),
+            starts = self.local * self._spread
+            paths = ranks.divided(
+                lambda rows: march(
+                    self._rate, starts[rows], self._steps[rows], self._controls[rows]
+                ),
+                ranks.blocks(len(starts), fewest=FEWEST_TO_DIVIDE),
+                starts.device,
             )
+            self._latest = key, torch.cat([*paths])
         return self._latest[1]
 
     def residuals(self) -> Tensor:
@@ -79,14 +86,14 @@ class Shooting(Problem):
     def normal(self) -> Normal:
         residuals, paths = self.residuals(), self._paths()
         states = paths.shape[-1]
-        size = max(1, BLOCK // (paths[0].numel() * (self.tunables.count + states)))
+        size = BLOCK // (paths[0].numel() * (self.tunables.count + states))
 
         def block(rows: Tensor) -> tuple[Tensor, Tensor]:
             slopes = self._sensitivities(paths[rows], self._steps[rows], self._controls[rows])
             slopes = slopes[:, :, : self._truth.shape[-1]] * self._weights[rows, ..., None]
             return residuals[rows].flatten(1), slopes.flatten(1, 2)
 
-        return normal_equations(map(block, torch.arange(len(paths)).split(size)), states)
+        return normal_equations(block, len(paths), size, states, paths.device)
 
     def _sensitivities(self, paths: Tensor, steps: Tensor, controls: Tensor) -> Tensor:
         """∂state/∂(parameters, start) at the samples: (windows, samples, states, columns).

@@ -82,7 +82,7 @@ class SimulationFit(Problem):
     ) -> None:
         super().__init__(flow.field)
         rows = evenly(len(data), MOST_TRAJECTORIES).to(data.times.device)
-        self.flow, self.method = flow, method
+        self.flow, self.method, self._weigh = flow, method, weigh
         self.data = data = _shortened(data.take(rows))
         self.times = data.times / flow.time_scale
         self.truth = data.states.nan_to_num()
@@ -97,6 +97,14 @@ class SimulationFit(Problem):
         self._guess: Guess | None = None
         plain = pad(self.times[self.times > 0].unique(), (1, 0))
         self.use_mesh(plain if method == "pece" else training_mesh(data, flow.time_scale))
+
+    def part(self, rows: Tensor) -> "SimulationFit":
+        """The fit to these trajectories alone, from their present starts."""
+        if len(rows) == len(self.data):
+            return self
+        part = SimulationFit(self.flow, self.data.take(rows), self._weigh, self.method)
+        part.local = self.local[rows]
+        return part
 
     def use_mesh(self, mesh: Tensor) -> None:
         self.mesh = mesh
@@ -224,7 +232,7 @@ class SimulationFit(Problem):
         self.effort.calls += SENSITIVITY_EFFORT
         by_order = integrate(solution.memory, solution.rates[..., None], derivative=True)
         width = len(self.vector()) + self.flow.states
-        size = max(1, BLOCK // (len(self.mesh) * self.flow.states * width))
+        size = BLOCK // (len(self.mesh) * self.flow.states * width)
 
         def block(rows: Tensor) -> tuple[Tensor, Tensor]:
             slopes = self._sensitivities(solution, pad(by_order[:, rows], (0,) * 6 + (1, 0)), rows)
@@ -232,9 +240,7 @@ class SimulationFit(Problem):
                 1, 2
             )
 
-        return normal_equations(
-            map(block, torch.arange(len(self.data)).split(size)), self.flow.states
-        )
+        return normal_equations(block, len(self.data), size, self.flow.states, self.mesh.device)
 
     def _sensitivities(self, solution: Solution, by_order: Tensor, rows: Tensor) -> Tensor:
         """∂y/∂(vector, start) at the samples, from  S = base + W (∂f/∂p + J S)."""

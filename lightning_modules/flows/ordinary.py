@@ -6,6 +6,7 @@ from torch import Tensor
 from datamodules.targets import Derivative, Targets, smoothed
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.field import Field, angle_count
+from lightning_modules.fields.rate import FieldRate
 from lightning_modules.fitting.history import (
     FEWEST_TO_JUDGE,
     fit_start,
@@ -29,7 +30,7 @@ QUICK_PIECES = 24
 
 class OrdinaryFlow(Flow):
     def __init__(self, field: Field, hidden: int) -> None:
-        self.field, self.hidden = field, hidden
+        self.field, self.rate, self.hidden = field, FieldRate(field), hidden
         # A hidden state stays the derivative of the one before it, but for a control's direct push.
         # A fit would otherwise drift to coordinates that the data's derivatives no longer guess.
         states = len(field.rate_scale)
@@ -46,9 +47,6 @@ class OrdinaryFlow(Flow):
     @property
     def spread(self) -> Tensor:
         return self.field.spread[: len(self.field.rate_scale)]
-
-    def rate(self, y: Tensor, u: Tensor) -> Tensor:
-        return self.field(torch.cat([y, u], -1))
 
     def samples(self, targets: Targets) -> Samples:
         inputs = torch.cat([targets.states, targets.controls], -1)

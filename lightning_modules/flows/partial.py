@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from datamodules.targets import Derivative, Targets, smoothed
 from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.equation import coefficients
@@ -23,6 +24,8 @@ from solvers.spectral.space import Grid, Operator, resample
 SAMPLES = 2**18
 BLOCK = 2**15
 REACTION_FEATURES = 40
+# Points that go through the network at once on a CPU, where they then stay in the cache.
+NETWORK_BLOCK = 4096
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
 STRICT = (1e-7, 4000, 8)
 QUICK = (3e-6, 600, 2)
@@ -96,11 +99,6 @@ class PartialFlow(Flow):
             1, -1
         )
 
-    def _blocks(self, targets: Targets) -> tuple[Tensor, ...]:
-        return torch.arange(len(targets.states)).split(
-            max(1, BLOCK // targets.states[0, ..., 0].numel())
-        )
-
     def _low_modes(self, grid: Grid) -> Tensor:
         """Where rates are matched. High derivatives magnify the noise and the aliasing above."""
         return grid.within([max(min(k, 4), k // 2) for k in self.band])
@@ -166,9 +164,9 @@ class PartialFlow(Flow):
         device = self.field.centre.device
         grid = Grid(targets.states.shape[1:-1], self.periods, device)
         low = self._low_modes(grid)
-        total = self.field.centre.new_zeros(())
-        for rows in self._blocks(targets):
-            states, rates, controls, trust = (part[rows].to(device) for part in targets[:4])
+
+        def gram(rows: Tensor) -> Tensor:
+            states, rates, controls, trust = (part[rows] for part in targets[:4])
             terms = features(self.inputs(states, controls)).movedim(-1, 0)
             table = torch.cat(
                 [
@@ -177,7 +175,9 @@ class PartialFlow(Flow):
                 ]
             )
             table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
-            total = total + table @ table.T
+            return table @ table.T
+
+        total = ranks.summed(gram, len(targets.states), BLOCK // math.prod(grid.shape), device)
         count = len(total) - self.states
         picks = [[*range(count), count + state] for state in range(self.states)]
         independent = len(targets.states) * int(low.sum()) * max(0.05, float(targets.band.max()))
@@ -275,9 +275,9 @@ class PartialFlow(Flow):
                     )
             if field.uses_network:
                 seen = torch.stack([values[index] for index in field.seen], -1).float()
-                rates = torch.cat(
-                    [single.residual(part) for part in seen.flatten(0, -2).split(4096)]
-                )
+                parts = seen.flatten(0, -2).split(NETWORK_BLOCK if seen.is_cpu else seen.numel())
+                with torch.autocast(seen.device.type, enabled=False):
+                    rates = torch.cat([single.residual(part) for part in parts])
                 rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).double().contiguous()
             else:
                 rates = torch.zeros_like(y0)

@@ -17,6 +17,8 @@ MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the 
 MUST_NOT_BREAK = 2.0  # for the refit, whose worth is in data that validation has already used
 ALWAYS = math.inf
 
+REFIT = "refit on all data"
+
 
 @dataclass(kw_only=True)
 class Stage(ABC):
@@ -29,6 +31,7 @@ class Stage(ABC):
     leeway: The share by which an epoch may score worse than the one before, and still replace it.
     goal: A score at which the stage ends.
     augmented: Its targets gain from Algorithm 1, after which it runs again.
+    diverged: A roll-out of its training has failed in this epoch.
     """
 
     name: str
@@ -42,6 +45,7 @@ class Stage(ABC):
     leeway: float = 0.0
     goal: float = 0.0
     augmented: bool = False
+    diverged: bool = field(default=False, init=False)
 
     def bar(self, best: Score, has_network: bool) -> float:
         """The error below which the stage's result replaces the best so far."""
@@ -62,7 +66,10 @@ class Stage(ABC):
 
 @dataclass(kw_only=True)
 class GradientStage(Stage):
-    """Adam on `losses(generator)`, at a rate that falls along a cosine to `rate × decay`."""
+    """Adam on `losses(generator)`, at a rate that falls along a cosine to `rate × decay`.
+
+    The losses end only if the solver fails.
+    """
 
     losses: Callable[[torch.Generator], Iterator[Tensor]]
     rate: float
@@ -74,10 +81,12 @@ class GradientStage(Stage):
         return self.rate * (self.decay + (1 - self.decay) * fall)
 
     def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
-        self._losses = self.losses(generator)
+        self._losses, self.diverged = self.losses(generator), False
 
     def step(self, index: int) -> Tensor | float:
-        return next(self._losses, math.nan)
+        loss = next(self._losses, None)
+        self.diverged = loss is None
+        return math.nan if loss is None else loss
 
 
 @dataclass(kw_only=True)

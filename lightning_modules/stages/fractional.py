@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from datamodules import ranks
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.library import USUAL_DEGREE, monomials
 from lightning_modules.fields.tunables import Tunables
@@ -164,8 +165,10 @@ def joint_losses(model: "NeuralFDE", generator: torch.Generator) -> Iterator[Ten
     if model.hparams["start"]:
         with torch.no_grad():
             settle_starts(problem)
+    count = problem.count / len(ranks.blocks(len(problem.data)))  # DDP averages the processes
+    problem = problem.part(ranks.own_share(len(problem.data)))
     while (solution := problem.solve()) is not None:
-        yield problem.errors(solution).square().sum() / problem.count
+        yield problem.errors(solution).square().sum() / count
 
 
 def refine(problem: SimulationFit, iterations: int = ITERATIONS) -> Iterator[float]:

@@ -1,11 +1,14 @@
 """Stages that fit a field to estimated derivatives."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
+from lightning_modules.fields.networks import BUILT_IN
 from lightning_modules.fields.tunables import Tunables
 from lightning_modules.fitting.least_squares import minimise
 from lightning_modules.fitting.matching import (
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
 NETWORK_RESIDUALS = 8000
 # A polynomial with a validation error above this may have used derivatives to mimic a reaction.
 GOOD_POLYNOMIAL = 1e-4
+# Random rows that are sent to the device at once.
+DRAWS = 2**18
 
 
 @torch.no_grad()
@@ -31,7 +36,7 @@ def least_squares(model: "FirstOrderModel", whole: bool = False) -> Iterator[flo
     field, samples = model.field, model.samples(whole)
     if not field.mask.any() or whole or model.schedule.record:  # else set-up has just done it
         choose_polynomial(model, samples, whole)
-    yield float(next(iter(samples.blocks(2**14))).errors(field).square().mean())
+    yield float(samples.take(slice(1 + 2**14 // samples.group)).errors(field).square().mean())
 
 
 def choose_polynomial(model: "FirstOrderModel", samples: Samples, whole: bool = False) -> None:
@@ -59,21 +64,46 @@ def switch_network_on(model: "FirstOrderModel") -> None:
 
 
 def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Iterator[Tensor]:
-    """Equation 5 on random batches, for the network alone."""
-    field, samples = model.field, model.samples()
+    """Equation 5 on random batches, for the network alone. No step waits for the device."""
+    field, samples, squared = model.field, model.samples(), model.hparams["squared"]
+    assert field.network is not None
     with torch.no_grad():
-        left = samples.rates - field.polynomial(samples.inputs)
-        scale = torch.where(field.network_scale > 0, field.network_scale, torch.inf)
-    table = torch.cat([samples.inputs, left, samples.weights / scale], 1).unflatten(
-        0, (-1, samples.group)
-    )
-    sizes = [samples.inputs.shape[1], left.shape[1], left.shape[1]]
+        on = field.network_scale > 0
+        left = (samples.rates - field.polynomial(samples.inputs)) / field.network_scale.where(on, 1)
+        columns = (field.network_inputs(samples.inputs), left, samples.weights * on)
+    table = torch.cat(columns, 1).unflatten(0, (-1, samples.group))
+    sizes = [column.shape[1] for column in columns]
+
+    def loss(network: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        inputs, target, weight = table.index_select(0, rows).flatten(0, 1).split(sizes, 1)
+        errors = samples.project(network(inputs) - target) * weight
+        return (errors * errors).mean() if squared else errors.norm(dim=1).mean()
+
     count = -(-model.hparams["batch_size"] // samples.group)
+    step: Callable[[Tensor], Tensor] = partial(loss, field.network)
+    # A user's network may branch on values, and a graph's gradients do not accumulate.
+    repeats = model.hparams["field"] in BUILT_IN and model.trainer.accumulate_grad_batches == 1
+    if table.is_cuda and repeats:
+        step = _as_cuda_graph(loss, field.network, table.new_zeros(count, dtype=torch.long))
     while True:
-        rows = torch.randint(len(table), (count,), generator=generator).to(table.device)
-        x, target, weight = table.index_select(0, rows).flatten(0, 1).split(sizes, 1)
-        errors = samples.project(field.residual(x) - target) * weight
-        yield errors.square().mean() if model.hparams["squared"] else errors.norm(dim=1).mean()
+        draws = torch.randint(len(table), (max(1, DRAWS // count), count), generator=generator)
+        yield from map(step, draws.to(table.device))
+
+
+def _as_cuda_graph(loss: Callable, network: nn.Module, rows: Tensor) -> Callable[[Tensor], Tensor]:
+    """`loss` and its gradient as one launch each.
+
+    It is captured on aliases of the weights, since DDP ties their own gradients to another stream.
+    """
+    named = dict(network.named_parameters())
+
+    def function(rows: Tensor, *weights: Tensor) -> Tensor:
+        return loss(partial(functional_call, network, dict(zip(named, weights, strict=True))), rows)
+
+    aliases = (weight.detach().requires_grad_() for weight in named.values())
+    with torch.autocast("cuda", enabled=False):
+        graphed: Any = torch.cuda.make_graphed_callables(function, (rows, *aliases))
+    return lambda rows: graphed(rows, *named.values())
 
 
 def second_order(

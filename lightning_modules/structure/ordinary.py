@@ -159,8 +159,8 @@ class OrdinarySearch:
 
         def forecast(degree: int) -> Tensor:
             field.load_state_dict(weights)
-            model.spec["degree"], model.flow.strict = degree, False
-            return model.forecast(model.validation_set) / model.spread
+            model.spec["degree"] = degree
+            return model.forecast(model.validation_set, strict=False) / model.spread
 
         before = forecast(best)
         for degree in sorted(set(INTERPOLATIONS.values()) - {best}, reverse=True):

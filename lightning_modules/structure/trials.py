@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lightning_modules.fields.field import Field, with_angles
+from lightning_modules.fields.field import Field, angle_phases, with_angles
 from lightning_modules.fitting.matching import Samples
 from lightning_modules.stages import matching
 
@@ -28,7 +28,7 @@ def stand_in(model: "FirstOrderModel", choosing: bool = True) -> Field:
         None,
         None,
         own.angles,
-    )
+    ).to(model.device)
     model.flow = model.flow_of(trial)
     samples = model.samples()
     trial.standardise(samples.inputs, own.rate_scale)
@@ -68,7 +68,7 @@ def find_angles(samples: Samples, states: int, left: float) -> tuple[list[int], 
     bar = ANGLES_EARN * left
     for count in range(1, len(turning) + 1):
         for angles in itertools.combinations(turning, count):
-            table = with_angles(samples.inputs, angles)
+            table = with_angles(samples.inputs, angle_phases(angles, samples.inputs.shape[1]))
             table = table[:, [k for k in range(table.shape[1]) if k not in angles]]
             if (share := unexplained(samples._replace(inputs=table))) < bar:
                 best, left, bar = list(angles), share, FURTHER_ANGLES_EARN * share
