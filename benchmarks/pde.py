@@ -30,7 +30,12 @@ def true_equation(name: str) -> float:
     (test,) = source.test_sets()
     grid = Grid(source.shape, source.system.periods)
     states = solve(
-        source.system, grid, *source.setting(2, grid), test.times, source.system.step, source.shape
+        source.system,
+        grid,
+        *source.setting(2, grid.shape, torch.arange(len(test))),
+        test.times,
+        source.system.step,
+        source.shape,
     )
     return float((states - test.states).square().mean())
 

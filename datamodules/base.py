@@ -98,7 +98,8 @@ class TrajectoryData(LightningDataModule):
             share = torch.arange(len(data)).tensor_split(world)[rank]
             size = max(1, BATCH_VALUES // data.states[0].numel())
             batches += [partial(data.take, rows) for rows in share.split(size) if len(rows)]
-        return DataLoader(batches or [lambda: None], batch_size=None)
+        batches = batches or [lambda: None]
+        return DataLoader(batches, batch_size=None)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """A batch travels as a function, so that `--trainer.precision` cannot cast it."""

@@ -45,6 +45,13 @@ class FieldModel(Forecaster):
         self._begun = -1  # the epoch that the stage is in
         self._unlogged: list[tuple[int, Tensor | float]] = []
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning sets one name 40 times a step, and `nn.Module`'s checks would add 5 %."""
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @abstractmethod
     def prepare(self) -> None:
         """Choose the structure from the data, build it, and set its scaling."""
@@ -111,6 +118,7 @@ class FieldModel(Forecaster):
             terms = [term for term in terms if len(term) <= 1]
         else:
             width, depth, activation = self.paper_network if kind == "mlp" else self.small_network
+            width = min(width, max(width // 2, 2 * count)) if self.spec.get("noisy") else width
             depth = for_axes(self.hparams["depth"], len(self.names.space)) or depth
             network = mlp(count, outputs, self.hparams["width"] or width, depth, activation)
             terms = [] if kind == "mlp" else terms

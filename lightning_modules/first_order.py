@@ -151,8 +151,10 @@ class FirstOrderModel(FieldModel):
             augmented=True,
         )
 
-    def shooting_stage(self, name: str, wanted: Callable[[Score], bool], **rules: Any) -> Stage:
-        lengths = shooting.window_lengths(self)
+    def shooting_stage(
+        self, name: str, wanted: Callable[[Score], bool], network: bool = False, **rules: Any
+    ) -> Stage:
+        lengths = shooting.window_lengths(self, network)
         rules.setdefault("goal", self.threshold)
         return SolveStage(
             name=name,
@@ -173,7 +175,7 @@ class FirstOrderModel(FieldModel):
                 return matching.least_squares(self, whole=True)
             if self.schedule.winner in ("matching", "second-order matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
-            lengths = shooting.window_lengths(self)
+            lengths = shooting.window_lengths(self, self.field.uses_network)
             return shooting.shoot(
                 self,
                 lengths[min(self.schedule.best_epoch + epoch, len(lengths) - 1)],

@@ -8,7 +8,7 @@ from lightning_modules.callbacks.augmentation import Augmentation
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.options import check
-from lightning_modules.stages import matching
+from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
     MUST_NOT_HARM,
@@ -135,12 +135,28 @@ class FNODE(FirstOrderModel):
     def _goal(self, network: bool) -> float:
         return self.threshold * (NETWORK_SLACK if network else 1)
 
+    def _network_in_noise(self) -> Stage:
+        """Derivatives of noisy samples would mislead a network, so it learns by shooting alone."""
+        return self.shooting_stage(
+            "network shooting",
+            lambda score: self._enough_for_network() and shooting.leaves_misfit(self),
+            network=True,
+            begin=lambda: self.field.switch_network_on(self.field.rate_scale / 2),
+            demand=MUST_EARN_ITS_PLACE,
+            beyond_noise=True,
+        )
+
+    def _enough_for_network(self) -> bool:
+        return self.targets().rates.numel() >= FEWEST_FOR_NETWORK
+
     def _network_stages(self) -> list[Stage]:
+        if self.spec.get("noisy") and self.hparams["finish"]:
+            return [self._network_in_noise()]
         options, goal, alone = self.hparams, self._goal(network=True), not self.field.terms
 
         def needed(score: Score) -> bool:
-            enough = self.targets().rates.numel() >= FEWEST_FOR_NETWORK
-            return alone or (enough and score.error > goal and score.whiteness < NOISE)
+            wrong = score.error > goal and score.whiteness < NOISE
+            return alone or (wrong and self._enough_for_network())
 
         def unfinished(score: Score) -> bool:
             return options["second_order"] and self.field.uses_network and score.error > goal
@@ -190,11 +206,7 @@ class FNODE(FirstOrderModel):
                 or score.error <= goal
             ):
                 return False
-            last = (
-                network
-                or self.field.network is None
-                or self.targets().rates.numel() < FEWEST_FOR_NETWORK
-            )
+            last = network or self.field.network is None or not self._enough_for_network()
             inexact = (
                 self._roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
             )

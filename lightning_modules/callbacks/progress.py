@@ -11,7 +11,7 @@ from lightning_modules.callbacks.schedule import Schedule
 
 class Progress(TQDMProgressBar):
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(refresh_rate=20)
+        super().__init__(refresh_rate=100)
         self._schedule = schedule
 
     def init_validation_tqdm(self) -> Tqdm:

@@ -24,7 +24,7 @@ REGRESSION_ROWS = 2**16
 # The local error of a step: a share of the model's own error, within limits. A fit's own
 # roll-outs are looser, and take few steps between two samples.
 SOLVER_SHARE, LOOSEST = 2e-3, 1e-4
-TOLERANCE, QUICK_TOLERANCE = 1e-9, 1e-7
+TOLERANCE, QUICK_TOLERANCE = 1e-11, 1e-7
 QUICK_PIECES = 24
 
 
@@ -62,17 +62,15 @@ class OrdinaryFlow(Flow):
 
     def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
         if self.strict:
-            return rollout(
-                self.rate, y0, times, control, self.spread, tol=self.tolerance(TOLERANCE)
-            )
+            tol = min(LOOSEST, max(TOLERANCE, SOLVER_SHARE / 10 * self.error))
+            return rollout(self.rate, y0, times, control, self.spread, tol=tol)
         return rollout(
             self.rate, y0, times, control, self.spread, tol=self.tolerance(), most=QUICK_PIECES
         )
 
-    def tolerance(self, least: float = QUICK_TOLERANCE) -> float:
-        return min(
-            LOOSEST, max(least, SOLVER_SHARE * self.error * (least / QUICK_TOLERANCE) ** 0.5)
-        )
+    def tolerance(self) -> float:
+        """For a fit's own roll-outs."""
+        return min(LOOSEST, max(QUICK_TOLERANCE, SOLVER_SHARE * self.error))
 
     def guide(self, data: Trajectories) -> Tensor:
         """A smooth, complete estimate of the whole state at every sample, from the data alone."""

@@ -26,6 +26,7 @@ class Stage(ABC):
     wanted: Whether to run, given the score of the best model so far.
     begin: Changes values of the model before the first epoch.
     demand: See `MUST_IMPROVE`.
+    beyond_noise: The demand is on the part of the error that is not noise.
     continues: It goes on from the last stage's result, even if that was not kept.
     patience: Epochs without a better score after which the stage ends.
     leeway: The share by which an epoch may score worse than the one before, and still replace it.
@@ -40,6 +41,7 @@ class Stage(ABC):
     wanted: Callable[[Score], bool] = lambda score: True
     begin: Callable[[], None] = lambda: None
     demand: float = MUST_IMPROVE
+    beyond_noise: bool = False
     continues: bool = False
     patience: int = 1_000_000
     leeway: float = 0.0
@@ -50,6 +52,8 @@ class Stage(ABC):
     def bar(self, best: Score, has_network: bool) -> float:
         """The error below which the stage's result replaces the best so far."""
         demand = max(self.demand, MUST_IMPROVE) if has_network else self.demand
+        if self.beyond_noise:
+            demand = 1 - (1 - demand) * max(0.1, 1 - best.whiteness)
         return math.inf if demand == ALWAYS else max(demand * best.error, self.goal)
 
     def learning_rate(self, epoch: int) -> float:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import mse_loss
 
 from lightning_modules.fields.networks import BUILT_IN
 from lightning_modules.fields.tunables import Tunables
@@ -70,14 +71,15 @@ def gradient_losses(model: "FirstOrderModel", generator: torch.Generator) -> Ite
     with torch.no_grad():
         on = field.network_scale > 0
         left = (samples.rates - field.polynomial(samples.inputs)) / field.network_scale.where(on, 1)
-        columns = (field.network_inputs(samples.inputs), left, samples.weights * on)
+        weights = samples.weights * on
+        columns = (field.network_inputs(samples.inputs), samples.project(left) * weights, weights)
     table = torch.cat(columns, 1).unflatten(0, (-1, samples.group))
     sizes = [column.shape[1] for column in columns]
 
     def loss(network: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         inputs, target, weight = table.index_select(0, rows).flatten(0, 1).split(sizes, 1)
-        errors = samples.project(network(inputs) - target) * weight
-        return (errors * errors).mean() if squared else errors.norm(dim=1).mean()
+        rates = samples.project(network(inputs)) * weight
+        return mse_loss(rates, target) if squared else (rates - target).norm(dim=1).mean()
 
     count = -(-model.hparams["batch_size"] // samples.group)
     step: Callable[[Tensor], Tensor] = partial(loss, field.network)

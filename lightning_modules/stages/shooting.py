@@ -8,7 +8,7 @@ import torch
 
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.tunables import Tunables
-from lightning_modules.fitting.least_squares import minimise
+from lightning_modules.fitting.least_squares import minimise, whiteness
 from lightning_modules.fitting.selection import effective_count, reselect
 from lightning_modules.fitting.shooting import Shooting
 from lightning_modules.flows.ordinary import OrdinaryFlow
@@ -21,13 +21,20 @@ WINDOWS = (12, 48, 160, 640)
 # Samples that a fit of the polynomial looks at, and one of the network.
 POLYNOMIAL_SAMPLES = 2**17
 NETWORK_SAMPLES = 6000
+# The narrower network for noisy data can afford more. Maximising the evidence gives its weights
+# about this prior precision, whatever the system.
+NOISY_SAMPLES, PRIOR = 20_000, 2.0
 # The solver's error over a window, as a multiple of that in one step.
 SOLVER_DRIFT = 40
 
 
-def window_lengths(model: "FirstOrderModel") -> list[int]:
-    """Up to the first that holds a whole trajectory. Hidden starts would absorb a short one."""
-    lengths = WINDOWS[1:] if model.spec["hidden"] else WINDOWS
+def window_lengths(model: "FirstOrderModel", network: bool = False) -> list[int]:
+    """Up to the first that holds a whole trajectory.
+
+    A short one would be absorbed by hidden starts, and would teach a network the noise.
+    """
+    skip = model.spec["hidden"] or (network and model.spec.get("noisy"))
+    lengths = WINDOWS[1:] if skip else WINDOWS
     longest = int(model.data.observed().lengths.max())
     return [*lengths[: 1 + sum(length < longest for length in lengths[:-1])]]
 
@@ -58,6 +65,26 @@ def guided_windows(
     return replace(windows, states=windows.states[..., :observed]), guide
 
 
+def _problem(model: "FirstOrderModel", length: int, samples: int, whole: bool = False) -> Shooting:
+    assert isinstance(model.flow, OrdinaryFlow)
+    windows, guide = guided_windows(model, length, samples, whole)
+    weights, tolerance = model.weights_of(windows.states), 2 * model.flow.tolerance()
+    problem = Shooting(model.field, windows, guide, weights, tolerance)
+    problem.drop_diverging()
+    if not model.spec["hidden"]:
+        problem.anchor(exact=model.data.noiseless)
+    return problem
+
+
+@torch.no_grad()
+def leaves_misfit(model: "FirstOrderModel") -> bool:
+    """Whether roll-outs from fitted starts miss the training data by more than white noise."""
+    problem = _problem(model, window_lengths(model)[:3][-1], NOISY_SAMPLES)
+    problem.tunables = Tunables(model.field, torch.zeros_like(model.field.mask))
+    problem.local = problem.local - problem.normal().local[..., -1]
+    return not whiteness(problem.residuals()) > 1 - 2 / problem.count**0.5
+
+
 def shoot(
     model: "FirstOrderModel",
     length: int,
@@ -70,15 +97,16 @@ def shoot(
     """Fit whatever the field has in use. A polynomial alone may also change its terms."""
     field, flow = model.field, model.flow
     assert isinstance(flow, OrdinaryFlow)
-    samples = samples or (NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES)
-    windows, guide = guided_windows(model, length, samples, whole)
-    problem = Shooting(
-        field, windows, guide, model.weights_of(windows.states), 2 * flow.tolerance()
+    in_noise = field.uses_network and model.spec.get("noisy")
+    samples = samples or (
+        NOISY_SAMPLES if in_noise else NETWORK_SAMPLES if field.uses_network else POLYNOMIAL_SAMPLES
     )
-    problem.drop_diverging()
-    if not model.spec["hidden"]:
-        problem.anchor(exact=model.data.noiseless)
-    if field.uses_network or model.hparams["field"] != "default" or not select:
+    problem = _problem(model, length, samples, whole)
+    if in_noise:  # the most probable weights, for residuals that are noise
+        problem.tunables = Tunables(field, network=True)
+        ridge = PRIOR * problem.loss() / problem.count
+        yield from minimise(problem, iterations + 4, tolerance=0.3 / problem.count, ridge=ridge)
+    elif field.uses_network or model.hparams["field"] != "default" or not select:
         problem.tunables = Tunables(field, network=True)
         ridge = problem.loss() / effective_count(problem)
         yield from minimise(

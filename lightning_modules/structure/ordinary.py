@@ -14,7 +14,7 @@ from lightning_modules.fitting.matching import linear_candidate
 from lightning_modules.metrics import NOISE, Score
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.stages import shooting
-from lightning_modules.structure.trials import find_angles, stand_in, unexplained
+from lightning_modules.structure.trials import find_angles, find_sines, stand_in, unexplained
 
 if TYPE_CHECKING:
     from lightning_modules.first_order import FirstOrderModel
@@ -33,6 +33,9 @@ HIDDEN_EARNS, DEGREE_EARNS = 0.5, 0.7
 HOPELESS = 0.1
 # A validation error above which a trial also starts from the full linear field.
 POOR = 0.01
+# The share of the variance from which roughness is noise, and the cutoff, as a share of the
+# Nyquist frequency, below which it cannot come from sparse sampling.
+NOISY, DENSE = 2.5e-5, 0.5
 # Samples in a validation window, and in a trial's shooting.
 WINDOW = 200
 TRIAL_SAMPLES = 2**13
@@ -56,6 +59,7 @@ class OrdinarySearch:
             all(0 <= k < self.states for k in self.choice["angles"]),
             f"--model.angles takes places among the states, from 0 to {self.states - 1}",
         )
+        self.only_turning = True  # angles act through their sines and cosines alone
         sampled = self.data.control.with_degree(0) is not self.data.control
         self.may_interpolate = sampled and self.options["interpolation"] == "auto"
 
@@ -70,6 +74,13 @@ class OrdinarySearch:
             self.choice["window"] //= 4 if model.score().error > HOPELESS else 1
             self._adopt()
         may_hide = self._may_hide(left)
+        if (
+            self.options["field"] == "default"
+            and not (may_hide or self.choice["hidden"])
+            and self._noisy()
+        ):
+            self.choice["noisy"] = True
+            self._adopt()
         if not (may_hide or self.may_interpolate):
             return
         score, weights = self._trial(self.choice["hidden"])
@@ -90,7 +101,7 @@ class OrdinarySearch:
         choice = self.choice | changes
         hidden, angles = choice["hidden"], choice["angles"]
         count = self.states * (1 + hidden) + len(self.data.names.controls) + angle_count(angles)
-        seen = [k for k in range(count) if k not in angles]
+        seen = [k for k in range(count) if k not in angles or not self.only_turning]
         terms = [[seen[k] for k in term] for term in ordinary_terms(len(seen))]
         history = HIDDEN_HISTORY if hidden else 1
         self.model.adopt(choice | {"terms": terms, "seen": seen, "history": history})
@@ -102,14 +113,23 @@ class OrdinarySearch:
             if (held := unexplained(self.model.samples())) < HELD * left:
                 self.choice["degree"], left = 0, held
             self._adopt()
-        if (
-            self.options["angles"] is None
-            and self.options["field"] != "linear"
-            and left > SUSPICIOUS
-        ):
+        if self.options["angles"] is not None or self.options["field"] == "linear":
+            return left
+        if left > SUSPICIOUS:
             self.choice["angles"], left = find_angles(self.model.samples(), self.states, left)
+        if not (self.choice["angles"] or self.choice["hidden"]) and self.model.field.terms:
+            self.choice["angles"], self.only_turning = find_sines(
+                self.model.samples(), self.states, self._noisy()
+            )
+        if self.choice["angles"]:
             self._adopt()
         return left
+
+    def _noisy(self) -> bool:
+        """Whether dense samples carry enough noise to leave a network little to learn."""
+        targets = self.model.targets()
+        rough = float((targets.error / self.model.spread).square().mean())
+        return rough > NOISY and float(targets.band.max()) < DENSE
 
     def _may_hide(self, left: float) -> bool:
         lengths, targets = self.data.lengths, self.model.targets()

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lightning_modules.fields.field import Field, angle_phases, with_angles
-from lightning_modules.fitting.matching import Samples
+from lightning_modules.fields.field import Field, angle_count, angle_phases, with_angles
+from lightning_modules.fields.library import ordinary_terms
+from lightning_modules.fitting.matching import ROUNDING, Samples, regression
+from lightning_modules.fitting.selection import EXACT, simplest, subsets
 from lightning_modules.stages import matching
 
 if TYPE_CHECKING:
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
 MOST_ANGLES = 4
 # Angles must cut what is unexplained to this share, and each further one to the second.
 ANGLES_EARN, FURTHER_ANGLES_EARN = 0.35, 0.7
+# Over fewer radians than this, a sine is as good as a line.
+LEAST_SWING = 0.5
+# What a sine costs beyond another term, so that x and sin x never stand in for x and x³.
+WAVE_COST = 0.6
 
 
 def stand_in(model: "FirstOrderModel", choosing: bool = True) -> Field:
@@ -73,3 +79,39 @@ def find_angles(samples: Samples, states: int, left: float) -> tuple[list[int], 
             if (share := unexplained(samples._replace(inputs=table))) < bar:
                 best, left, bar = list(angles), share, FURTHER_ANGLES_EARN * share
     return best, left
+
+
+def find_sines(samples: Samples, states: int, noisy: bool) -> tuple[list[int], bool]:
+    """The states whose sine or cosine makes a rate simpler, and exact or as good as noise allows.
+
+    A small swing hides them from `find_angles`. Also gives whether they act in no other way.
+    """
+    samples = samples.draw(6000, torch.Generator().manual_seed(0))
+    rows, inputs = samples.inputs.shape
+    swing = samples.inputs[:, :states].amax(0) - samples.inputs[:, :states].amin(0)
+    angles = torch.nonzero((swing > LEAST_SWING) & (swing < 1e3))[:MOST_ANGLES, 0].tolist()
+    if not angles:
+        return [], True
+    plain, cosines = ordinary_terms(inputs), angle_count(angles) // 2
+    waves = {inputs + first + k: angle for first in (0, cosines) for k, angle in enumerate(angles)}
+    field = Field(inputs, states, [*plain, *([k] for k in waves)], None, None, angles)
+    field.to(swing.device).standardise(samples.inputs, samples.rates.norm(dim=0) + 1e-300)
+    found, used = set(), set()
+    for gram in regression(field, samples):
+        total, price = float(gram[-1, -1]), max(0.04, math.log(rows) / rows)
+        without, best = (
+            simplest(
+                subsets(gram[:n, :n], gram[:n, -1], total, field.terms[:n], min(12, rows // 4)),
+                price,
+                ROUNDING * total,
+            )
+            for n in (len(plain), len(field.terms))
+        )
+        places = [place for k in best.columns for place in field.terms[k]]
+        turning = [waves[place] for place in places if place in waves]
+        exact = best.loss + ROUNDING * total < without.loss / EXACT
+        simpler = best.cost + WAVE_COST * len(turning) < without.cost
+        if turning and simpler and (exact or (noisy and best.loss < (1 + price) * without.loss)):
+            found |= set(turning)
+        used |= set(places)
+    return sorted(found), not found & used

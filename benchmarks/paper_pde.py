@@ -1,0 +1,49 @@
+"""The Fourier NODE paper's Table 2, as test MSE. 100 trajectories stand for its 1000.
+
+python benchmarks/paper_pde.py
+"""
+
+import cells
+import torch
+from baselines import grids
+from baselines.common import error
+from harness import fit
+
+from datamodules import PartialData
+
+OURS = {"default": (), "MLP": ("--model.field", "mlp"), "paper/fnode": ("--config", "paper/fnode")}
+PEERS = {"NODE": grids.Ode, "FNO": grids.Operator}
+CONDITIONS = {"10": {"trajectories": 10}, "100": {}, "100, 5 % noise": {"noise": 0.05}}
+CASES = {
+    f"{system}, {name}": (system, options)
+    for system in ("kdv", "dr", "ks", "ns")
+    for name, options in CONDITIONS.items()
+}
+# Test trajectories, in one and in two dimensions: a network on the finer grid is slow.
+TESTED = (10, 2)
+
+
+def cell(method: str, case: str, seed: int) -> float:
+    system, options = CASES[case]
+    source = PartialData(system, **options)
+    (test,) = source.test_sets()
+    test = grids.strided(test.take(torch.arange(TESTED[len(test.grid) - 1])))
+    if method in OURS:
+        from lightning_modules import load
+
+        words = [word for name, value in options.items() for word in (f"--data.{name}", value)]
+        try:
+            fitted = fit(
+                f"fnode/{system}", *OURS[method], *words, "--seed_everything", seed, fresh=False
+            )
+        except SystemExit:  # no model stayed finite
+            return float("inf")
+        forecast = load(fitted.checkpoint).forecast
+    else:
+        torch.manual_seed(seed)
+        forecast = grids.fit(source.observed(), source.splits.validation, PEERS[method])
+    return error(forecast(test), test, torch.ones(1)) ** 2
+
+
+if __name__ == "__main__":
+    cells.table("Table 2", cell, [*OURS, *PEERS], CASES, cells.parser(__doc__).parse_args())

@@ -1,0 +1,51 @@
+"""A callback that prints the time of a step of Adam, and the bare loop that it is set against."""
+
+import statistics
+import time
+
+import torch
+from lightning import Callback
+
+from lightning_modules.fields.networks import mlp
+
+WARM_UP = 50
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+class Stopwatch(Callback):
+    """The median over the epochs, from an early step to the last, whose logging is included."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, index) -> None:
+        if model.schedule.stage.name != "matching":
+            return
+        if index == WARM_UP:
+            self.begin = now(model.device)
+        if index + 1 == trainer.num_training_batches:
+            self.seconds.append((now(model.device) - self.begin) / (index - WARM_UP))
+
+    def on_train_end(self, trainer, model) -> None:
+        model.print(f"\nSeconds for a step: {statistics.median(self.seconds)}")
+
+
+def bare_step(device: torch.device, fused: bool, dtype: torch.dtype = torch.float64) -> float:
+    """The 2-D cubic system's network and batch size, with nothing around them."""
+    network = mlp(4, 2, 64, 3, "silu").to(device, dtype)
+    inputs, rates = (torch.randn(100_000, k, device=device, dtype=dtype) for k in (4, 2))
+    optimizer, seconds = torch.optim.Adam(network.parameters(), fused=fused or None), []
+    for _ in range(3):
+        begin = now(device)
+        for _ in range(1000):
+            rows = torch.randint(len(inputs), (256,), device=device)
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(network(inputs[rows]), rates[rows]).backward()
+            optimizer.step()
+        seconds.append((now(device) - begin) / 1000)
+    return statistics.median(seconds)

@@ -1,0 +1,90 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: false
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: false
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_modules.FNODE
+  init_args:
+    field: default
+    loss: squared
+    hidden: null
+    angles: null
+    interpolation: auto
+    derivative: fourier
+    cutoff: null
+    order: null
+    all_inputs: false
+    augmentations: 3
+    threshold: 1.0e-08
+    finish: true
+    refit: false
+    second_order: true
+    squared: true
+    width: 12
+    depth: null
+    epochs: null
+    steps: 1000
+    batch_size: 256
+    learning_rate: 0.005
+    learning_rate_decay: 0.002
+    weight_decay: 0.0
+data:
+  class_path: datamodules.FileData
+  init_args:
+    path: /tmp/fieldfit-benchmark-3g1hck_s/train.csv
+    time: t
+    dt: null
+    states:
+    - x
+    - y
+    controls: u
+    trajectory: run
+    space: null
+    axes: null
+    rows: null
+    origin: null
+    date_format: null
+    split: null
+    test_path: null
+    context: null
+ckpt_path: null
