@@ -1,14 +1,14 @@
 """The `fieldfit` command. Lightning is imported only by the subcommands that need it."""
 
+import argparse
 import difflib
 import json
-import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 CONFIGS = Path(__file__).resolve().parent / "configs"
 COMMANDS = ("fit", "validate", "test", "predict")
@@ -19,8 +19,9 @@ usage:
   fieldfit list
   fieldfit fit      --config NAME_OR_YAML [--config ...] [--data.* --model.* --trainer.*]
   fieldfit validate --ckpt_path C [--data.path FILE] [--output metrics.json]
-  fieldfit test     --ckpt_path C [--data.path FILE] [--output metrics.json]
-  fieldfit predict  --ckpt_path C --data.path FILE --output FILLED [--horizon T]
+  fieldfit test     --ckpt_path C [--data.path FILE] [--output metrics.json] [--plot P.png]
+  fieldfit predict  --ckpt_path C --data.path FILE --output FILLED [--horizon T] [--plot P.png]
+  fieldfit export   --ckpt_path C --output field.onnx|field.pt2
 
 your own file:
   fieldfit fit --config fnode/file --data.path runs.csv \\
@@ -86,24 +87,44 @@ def lightning_args(args: Sequence[str]) -> list[str]:
     return [command, *configs, *rest]
 
 
+class ExportParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def export(args: Sequence[str]) -> None:
+    parser = ExportParser(prog="fieldfit export", description="Write the field for other programs.")
+    parser.add_argument("--ckpt_path", required=True, help="The best.ckpt that fit has named.")
+    parser.add_argument("--output", required=True, help="An .onnx or .pt2 file.")
+    parser.add_argument("--model.field", dest="field", help="Your own class, if the model has one.")
+    options = parser.parse_args(args)
+    from lightning_modules import checkpoint, export
+
+    path, field = options.ckpt_path, options.field
+    checkpoint.check_field(path, checkpoint.read(path), field, "--model.field ")
+    inputs = export(checkpoint.load(path, field), options.output, keep=[path])["inputs"]
+    print(f"Wrote {options.output}. Its inputs are: {', '.join(inputs)}")
+
+
 def run(args: Sequence[str]) -> None:
     if not args or args[0] in ("-h", "--help"):
         print(USAGE)
     elif args[0] == "list":
         for name, path in shipped().items():
             print(f"{name:<20}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
+    elif args[0] == "export":
+        export(args[1:])
     elif args[0] not in COMMANDS:
         raise UsageError(
-            f"{args[0]!r} is not one of {', '.join(COMMANDS)} or list. See `fieldfit --help`"
+            f"{args[0]!r} is not one of {', '.join(COMMANDS)}, export or list. "
+            "See `fieldfit --help`"
         )
     else:
         arguments = lightning_args(args)
         from lightning_modules.commands import Commands
+        from lightning_modules.training import without_advice
 
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(name).setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")  # advice on workers and logging
+        with without_advice():
             Commands(arguments)
 
 

@@ -52,6 +52,8 @@ def table(
         running = {pool.submit(cell, *key[1:]): key for key in due}
         for done in as_completed(running):
             key = running[done]
+            if done.exception():
+                pool.shutdown(wait=False, cancel_futures=True)
             known[key] = done.result()
             if args.keep:
                 with args.keep.open("a") as file:

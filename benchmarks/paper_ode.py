@@ -6,8 +6,8 @@ python benchmarks/paper_ode.py [--seconds]
 import cells
 from harness import fit, header, row
 
-# The best of 1e-3, 1e-2 and 3e-2 on the validation data, with twice the published configs' steps.
-TUNED = ("--model.learning_rate", 1e-2, "--model.learning_rate_decay", 0.05)
+# The best of 1e-3, 1e-2 and 3e-2 on the validation data of seed 0, with Euler.
+TUNED = ("--model.learning_rate", 3e-2, "--model.learning_rate_decay", 0.05)
 METHODS = {
     "default": (),
     "MLP": ("--model.field", "mlp"),

@@ -11,7 +11,7 @@ from harness import fit
 
 from datamodules import PartialData
 
-OURS = {"default": (), "MLP": ("--model.field", "mlp"), "paper/fnode": ("--config", "paper/fnode")}
+OURS = {"default": (), "paper/fnode": ("--config", "paper/fnode")}
 PEERS = {"NODE": grids.Ode, "FNO": grids.Operator}
 CONDITIONS = {"10": {"trajectories": 10}, "100": {}, "100, 5 % noise": {"noise": 0.05}}
 CASES = {

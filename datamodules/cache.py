@@ -22,6 +22,19 @@ from datamodules.errors import require
 ABANDONED = 3600
 
 
+def folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fieldfit"
+    return Path(os.environ.get("FIELDFIT_CACHE") or home)
+
+
+def check_room(size: int) -> None:
+    require(
+        size < shutil.disk_usage(folder()).free,
+        f"these data need {size / 1e9:.3g} GB on disk, which {folder()} does not have; "
+        "set FIELDFIT_CACHE to another folder",
+    )
+
+
 def cached(
     name: str,
     recipe: object,
@@ -34,9 +47,8 @@ def cached(
 
     `recipe` is all that determines it. Processes divide the rows, and need not share a disk.
     """
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fieldfit"
     digest = hashlib.sha256(repr((recipe, shape, dtype)).encode()).hexdigest()[:16]
-    path = Path(os.environ.get("FIELDFIT_CACHE") or home) / f"{name}-{digest}.bin"
+    path = folder() / f"{name}-{digest}.bin"
     size = math.prod(shape) * np.dtype(dtype).itemsize
 
     def missing() -> list[bool]:
@@ -49,10 +61,10 @@ def cached(
         )
         if lacking.index(True) == ranks.place()[0]:
             _write(path, size, parts)
-        for _ in parts:
+        for _ in parts:  # the others do their share
             pass
-        ranks.gathered(None)
-    return mapped(path, dtype, shape)
+        ranks.gathered(None)  # nobody looks again before the file is in place
+    return _mapped(path, dtype, shape)
 
 
 def _write(path: Path, size: int, parts: Iterable[np.ndarray]) -> None:
@@ -61,17 +73,13 @@ def _write(path: Path, size: int, parts: Iterable[np.ndarray]) -> None:
             if other.stat().st_mtime < time.time() - ABANDONED:
                 other.unlink()
     with replacing(path) as temporary, temporary.open("wb") as file:
-        require(
-            size < shutil.disk_usage(path.parent).free,
-            f"these data need {size / 1e9:.3g} GB, which {path.parent} does not have; "
-            "set FIELDFIT_CACHE to another folder",
-        )
+        check_room(size)
         for part in parts:
             part.tofile(file)
         assert file.tell() == size
 
 
-def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> Tensor:
+def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> Tensor:
     """Read-only, since the system counts a private, writable map as memory."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

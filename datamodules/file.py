@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
+from datamodules import spill
 from datamodules.base import Splits, TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.readers import archive
 from datamodules.readers.arrays import ArrayRecording
-from datamodules.readers.recording import Recording, assemble
+from datamodules.readers.recording import Recording, assemble, on_disk
 from datamodules.readers.request import Request
 from datamodules.readers.tabular import TableRecording
 from datamodules.splitting import DEFAULT_SHARES, check_shares, split
@@ -111,7 +112,7 @@ class FileData(TrajectoryData):
             _listed(states),
             _listed(controls),
             time,
-            dt,
+            None if dt is None else float(dt),
             trajectory,
             tuple(space or ()),
             tuple(axes or ()),
@@ -127,11 +128,16 @@ class FileData(TrajectoryData):
         return [path for name in flat for path in (Path(name).expanduser(), *_matching(name))]
 
     def read(self, paths: str | list[str], request: Request) -> list[Recording]:
-        kinds = {False: TableRecording, True: ArrayRecording}
-        return [
-            kinds[path.suffix.lower() in archive.SUFFIXES](path, request)
-            for path in find_files(paths)
-        ]
+        files = find_files(paths)
+        recordings = (
+            ArrayRecording(archive.Archive(path, streams=request.streams), request)
+            if path.suffix.lower() in archive.SUFFIXES
+            else TableRecording(path, request)
+            for path in files
+        )
+        size = sum(path.stat().st_size for path in files)
+        crowded = request.streams and len(files) > 1 and size > spill.LARGE
+        return on_disk(recordings, size) if crowded else [*recordings]
 
     def make_splits(self) -> Splits:
         if self.shares[1] == 1:

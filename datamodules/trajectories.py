@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from datamodules import spill
 from solvers.controls import Control
 
 
@@ -70,10 +71,16 @@ class Trajectories:
         """These trajectories. A run of consecutive ones shares its memory with the whole."""
         consecutive = len(rows) > 0 and bool((rows.diff() == 1).all())
         where = slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows
+        shape, kind = (len(rows), *self.states.shape[1:]), f"f{self.states.element_size()}"
+        if not consecutive and self.states.is_cpu and spill.is_large(shape, kind):
+            states = torch.from_numpy(spill.empty(shape, kind))
+            torch.index_select(self.states, 0, rows, out=states)
+        else:
+            states = self.states[where]
         return replace(
             self,
             times=self.times[where],
-            states=self.states[where],
+            states=states,
             control=self.control.take(rows),
             context=self.context[where],
         )

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from datamodules import ranks
+from datamodules.atomic import replacing
 from datamodules.errors import require
 from datamodules.trajectories import evenly
 from lightning_modules import bands, simulation
@@ -65,6 +67,16 @@ class FieldModel(Forecaster):
     @abstractmethod
     def conclude(self) -> None:
         """Fill in `facts` about the model that is delivered."""
+
+    @property
+    @abstractmethod
+    def input_names(self) -> list[str]:
+        """Of the field's inputs, in order."""
+
+    @property
+    @abstractmethod
+    def equation(self) -> str:
+        """A line for each state, in the user's units."""
 
     @abstractmethod
     def summary(self) -> list[str]:
@@ -133,11 +145,18 @@ class FieldModel(Forecaster):
             y0: The state at `t[0]`, as ([batch,] *grid, states). None, if there is a `history`.
             t: Increasing times. A fractional system's memory starts at the first.
             controls: Their samples at `t`, as (len(t), [batch,] *grid, controls), or constants,
-                or a function of one time.
+                or a function of one time, which is a tensor if the states are and else a float.
             history: The states at the first times of `t`, as (n, [batch,] *grid, states), from
                 which the start is estimated. It is needed where the model has hidden states.
         """
         return simulation.simulate(self, y0, t, controls, history)
+
+    def save(self, path: str | Path) -> None:
+        """Write a checkpoint, which `load` and the commands open as they do a `best.ckpt`."""
+        checkpoint = {"state_dict": self.state_dict()}
+        self.on_save_checkpoint(checkpoint)
+        with replacing(Path(path).expanduser()) as temporary:
+            torch.save(checkpoint, temporary)
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device

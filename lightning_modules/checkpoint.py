@@ -51,7 +51,7 @@ def restore(model: FieldModel, path: str | Path, checkpoint: dict[str, Any]) -> 
     try:
         model.build(saved["spec"])
         model.load_state_dict(checkpoint["state_dict"])
-        model.facts = dict(saved["facts"])
+        model.facts, model.data_config = dict(saved["facts"]), saved["data"]
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:

@@ -18,23 +18,15 @@ from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
-from lightning_modules import bands, checkpoint, reports
+from lightning_modules import bands, checkpoint, figures, reports
 from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.progress import Progress
+from lightning_modules.training import TRAINER, checked
 
 DATA = {
     f"datamodules.{kind.__name__}"
     for kind in (FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData)
-}
-TRAINER = {
-    "accelerator": "cpu",
-    "devices": 1,
-    "max_epochs": -1,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-    "use_distributed_sampler": False,
-    "inference_mode": False,
 }
 # Options that describe the training file, and so say nothing about another one.
 OF_ONE_FILE = ("rows", "split", "test_path", "context", "axes", "date_format")
@@ -105,6 +97,10 @@ class Commands(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self._command in ("validate", "test"):
             parser.add_argument("--output", type=str | None, help="A JSON file for the metrics.")
+        if self._command in ("test", "predict"):
+            parser.add_argument(
+                "--plot", type=str | None, help="A picture of the first trajectories."
+            )
         if self._command == "predict":
             parser.add_argument(
                 "--output",
@@ -130,10 +126,6 @@ class Commands(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         options = self.config_init[self._command]["trainer"]
-        require(
-            "16-true" not in str(options["precision"]),
-            "fieldfit computes in float64, so --trainer.precision cannot be a true 16-bit one",
-        )
         callbacks = options["callbacks"] or []
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
         if options["enable_progress_bar"] is not False and not any(
@@ -151,9 +143,10 @@ class Commands(LightningCLI):
         if options["logger"] in (None, True):
             kwargs["logger"] = self._logger(options["default_root_dir"])
         try:
-            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except ValueError as error:
             raise InputError(f"--trainer: {error}") from error
+        return checked(trainer)
 
     def _logger(self, root: str | None) -> TensorBoardLogger | bool:
         """A new run for a fit. A test joins the run that its checkpoint is from, if it is there."""
@@ -173,10 +166,10 @@ class Commands(LightningCLI):
             self._opened = checkpoint.read(path)
             checkpoint.restore(self.model, path, self._opened)
 
-    def _output(self, formats: Sequence[str]) -> Path | None:
-        if self.options["output"] is None:
+    def _output(self, formats: Sequence[str], option: str = "output") -> Path | None:
+        if self.options.get(option) is None:
             return None
-        path = Path(self.options["output"]).expanduser()
+        path = Path(self.options[option]).expanduser()
         inputs = self.datamodule.inputs() if isinstance(self.datamodule, FileData) else []
         check_output(path, [*inputs, self.options["ckpt_path"]], formats)
         return path
@@ -220,12 +213,14 @@ class Commands(LightningCLI):
         )
 
     def _evaluate(self, **_: Any) -> None:
-        output = self._output([".json"])
+        output, plot = self._output([".json"]), self._output(figures.FORMATS, "plot")
         getattr(self.trainer, self._command)(self.model, datamodule=self.datamodule, verbose=False)
         values = reports.metrics(self.model, self.trainer.world_size)
         self._say("\n".join(f"{name:<28} {value:.6g}" for name, value in values.items()))
         if output and self.trainer.is_global_zero:
             reports.write_metrics(values, output)
+        if plot and self.trainer.is_global_zero:
+            figures.save(figures.comparison(*self.model.example), plot)
 
     validate = test = _evaluate
 
@@ -233,6 +228,7 @@ class Commands(LightningCLI):
         data, output = self.datamodule, self._output(FORMATS)
         if not isinstance(data, FileData) or output is None:
             raise InputError("name the file to fill with --data.path")
+        plot = self._output(figures.FORMATS, "plot")
         data.horizon = self.options["horizon"]
         require(
             data.horizon is None or not self.model.names.controls,
@@ -256,11 +252,13 @@ class Commands(LightningCLI):
         if not self.trainer.is_global_zero:
             return
         predicted = torch.cat([part for share in shares for part in share])
-        extra = {}
+        extra, width = {}, None
         if level is not None:
             width = bands.half_width(self.model, trajectories, predicted, level)
             extra = {"_low": predicted - width, "_high": predicted + width}
         reports.write_predictions(data, predicted, extra, output)
+        if plot:
+            figures.save(figures.comparison(trajectories, predicted, width), plot)
         print(
             "\n".join(
                 [f"Wrote {output}", *reports.beyond_range(self.model, trajectories, predicted)]

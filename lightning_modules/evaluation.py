@@ -28,6 +28,7 @@ class Forecaster(LightningModule, ABC):
 
     field: Field
     flow: Any
+    example: tuple[Trajectories, Tensor]  # the latest test's first batch, and its forecast
 
     def __init__(self) -> None:
         super().__init__()
@@ -166,14 +167,15 @@ class Forecaster(LightningModule, ABC):
             len(self.data.extra_metrics) + 1, dtype=torch.float64, device=self.device
         )
 
-    def test_step(self, batch: Trajectories | None) -> Tensor | None:
+    def test_step(self, batch: Trajectories | None, index: int) -> None:
         predicted = self._evaluate(batch, "test")
         if batch is not None and predicted is not None:
             errors = self.data.extra_errors(predicted, batch.to(self.device)).nan_to_num(
                 math.inf, math.inf
             )
             self._extra = self._extra + torch.cat([errors.sum(0), errors.new_tensor([len(errors)])])
-        return predicted
+            if index == 0:
+                self.example = self.with_start(batch), predicted
 
     def on_test_epoch_end(self) -> None:
         self._report("test")

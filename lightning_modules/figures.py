@@ -1,15 +1,18 @@
 """Pictures of prediction against truth, and of the loss profile over the order."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
+from datamodules.atomic import replacing
 from datamodules.trajectories import Trajectories
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FORMATS = (".png", ".pdf", ".svg")
 MOST_TRAJECTORIES = 3
 MOST_STATES = 4
 MOST_POINTS = 2000
@@ -27,11 +30,17 @@ def _plain(name: str) -> str:
     return name.replace("$", r"\$")
 
 
-def comparison(data: Trajectories, predicted: Tensor) -> "Figure":
-    return (_fields if data.grid else _curves)(data, predicted)
+def save(figure: "Figure", path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=120)
 
 
-def _curves(data: Trajectories, predicted: Tensor) -> "Figure":
+def comparison(data: Trajectories, predicted: Tensor, band: Tensor | None = None) -> "Figure":
+    """`band` is the half-width of an interval around the prediction."""
+    return _fields(data, predicted) if data.grid else _curves(data, predicted, band)
+
+
+def _curves(data: Trajectories, predicted: Tensor, band: Tensor | None) -> "Figure":
     count, states = min(len(data), MOST_TRAJECTORIES), data.names.states[:MOST_STATES]
     figure, axes = _figure(len(states), count, 4.2 if count > 1 else 8.0, 2.2)
     for column in range(count):
@@ -49,6 +58,11 @@ def _curves(data: Trajectories, predicted: Tensor) -> "Figure":
                 margin = 0.5 * (np.nanmax(truth) - np.nanmin(truth))
                 model = np.where(np.abs(model - np.nanmean(truth)) < 4 * margin, model, np.nan)
             panel.plot(times, model, color="C3", linewidth=1.2, label="prediction")
+            if band is not None:
+                width = band[column, shown, row].numpy()
+                panel.fill_between(
+                    times, model - width, model + width, color="C3", alpha=0.2, lw=0, label="band"
+                )
             if context > 1:
                 panel.axvspan(
                     times[0], float(data.times[column, context - 1]), color="0.92", label="history"
@@ -66,7 +80,8 @@ def _curves(data: Trajectories, predicted: Tensor) -> "Figure":
 def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
     """Space against time in one dimension. In more, a slice through the last snapshot."""
     states, length = data.names.states[:MOST_STATES], int(data.lengths[0])
-    figure, axes = _figure(len(states), 3, 4.2, 2.8)
+    checked = bool(data.states[0, length - 1].isfinite().any())
+    figure, axes = _figure(len(states), 3 if checked else 1, 4.2 if checked else 6.0, 2.8)
     space = [_plain(name) for name in data.names.space]
     for row, name in enumerate(states):
         truth, model = (x[0, :length, ..., row].cpu().numpy() for x in (data.states, predicted))
@@ -77,7 +92,7 @@ def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
             truth, model = (x[-1].reshape(*data.grid[:2], -1)[..., 0] for x in (truth, model))
             extent = (0, data.periods[0], 0, data.periods[1])
             labels, when = (space[0], space[1]), f" at t = {float(data.times[0, -1]):.3g}"
-        known = truth if np.isfinite(truth).any() else model
+        known = truth if checked else model if np.isfinite(model).any() else np.zeros(1)
         limits = {"vmin": np.nanmin(known), "vmax": np.nanmax(known)}
         error = model - truth
         size = np.nanmax(np.abs(np.nan_to_num(error, posinf=0, neginf=0))) or 1.0
@@ -86,7 +101,8 @@ def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
             "prediction": (model, limits),
             "error": (error, {"vmin": -size, "vmax": size, "cmap": "RdBu_r"}),
         }
-        for panel, (title, (values, style)) in zip(axes[row], pictures.items(), strict=True):
+        for panel, title in zip(axes[row], pictures if checked else ["prediction"], strict=True):
+            values, style = pictures[title]
             image = panel.imshow(values.T, origin="lower", aspect="auto", extent=extent, **style)
             panel.set(title=f"{_plain(name)}, {title}{when}", xlabel=labels[0], ylabel=labels[1])
             figure.colorbar(image, ax=panel)

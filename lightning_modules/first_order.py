@@ -216,11 +216,14 @@ class FirstOrderModel(FieldModel):
                 "cutoffs": (targets.band * targets.samples / 2).round().long().tolist(),
             }
 
+    @property
+    def equation(self) -> str:
+        pairs = zip(self.input_names, right_hand_sides(self.field, self.input_names), strict=False)
+        return "\n".join(f"d{name}/dt = {side}" for name, side in pairs)
+
     def summary(self) -> list[str]:
-        names = self.input_names
-        sides = right_hand_sides(self.field, names)
-        lines = [f"d{name}/dt = {side}" for name, side in zip(names, sides, strict=False)]
-        if any("γ[" in side for side in sides):
+        names, lines = self.input_names, self.equation.splitlines()
+        if "γ[" in self.equation:
             lines.append("γ[s] is the stream function: Δγ = −s.")
         if "cutoffs" in self.facts:
             each = ", ".join(

@@ -253,7 +253,8 @@ class NeuralFDE(FieldModel):
         orders = self.flow.order().tolist()
         return {"alpha/profile": figures.profile(self._curves, orders)} if self._curves else {}
 
-    def summary(self) -> list[str]:
+    @property
+    def equation(self) -> str:
         flow, names = self.flow, self.input_names
         if self.hparams["time_input"]:
             names[-1] = f"(t/{float(flow.time_scale):.6g})"
@@ -266,11 +267,15 @@ class NeuralFDE(FieldModel):
                 if c
             )
             lines.append(f"D^α {f'({name}{direct})' if direct else name} = {side}")
+        return "\n".join(lines)
+
+    def summary(self) -> list[str]:
+        lines, interval = self.equation.splitlines(), self.hparams["interval"]
         for keys in zip(*map(self._labels, ("alpha", "alpha_low", "alpha_high")), strict=True):
             alpha, low, high = (self.facts[key] for key in keys)
             symbol = keys[0].replace("alpha", "α").replace("/", " of ")
-            if not self._curves:
-                lines.append(f"{symbol} = {alpha:.4f}. No interval was found for it.")
+            if not interval:
+                lines.append(f"{symbol} = {alpha:.4f}. No interval was sought for it.")
                 continue
             lines.append(f"{symbol} = {alpha:.4f}, with the 95 % interval [{low:.4f}, {high:.4f}].")
             if high - low > UNDETERMINED:
@@ -283,7 +288,7 @@ class NeuralFDE(FieldModel):
                 lines.append(
                     "The data show no memory: an ordinary differential equation fits them as well."
                 )
-        if self.facts["lone_curve"] and self._curves:
+        if self.facts["lone_curve"] and interval:
             lines.append(
                 "This α assumes the simplest field that fits, "
                 "since one curve can suit almost any order."

@@ -1,5 +1,7 @@
 """`model.simulate`: arrays in the caller's layout, to `Trajectories` and back."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,46 +23,53 @@ def _tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values, dtype=np.float64))
 
 
+@dataclass(frozen=True)
 class _Function(Control):
     """The caller's own function of one time, for a batch whose members share their times."""
 
-    def __init__(self, function: Any, origin: float, shape: tuple[int, ...], rows: Tensor) -> None:
-        self.function, self.origin, self.shape, self.rows = function, origin, shape, rows
+    function: Callable[[Any], Any]
+    origin: float
+    shape: tuple[int, ...]
+    rows: Tensor
+    tensors: bool  # whether it takes its time as a tensor, or as a float
 
     def __call__(self, t: Tensor) -> Tensor:
-        times, places = t.cpu().unique(return_inverse=True)
-        values = torch.stack(
-            [_tensor(self.function(time)).expand(self.shape) for time in self.origin + times]
-        )
+        times, places = (self.origin + t.cpu()).unique(return_inverse=True)
+        if self.tensors:
+            values = torch.stack([_tensor(self.function(time)) for time in times])
+        else:
+            values = _tensor([self.function(time) for time in times.tolist()])
+        values = _broadcast(values, (len(times), *self.shape))
         return values[places, self.rows[:, None]].to(t.device)
 
     def take(self, rows: Tensor) -> Control:
-        return _Function(self.function, self.origin, self.shape, self.rows[rows.cpu()])
+        return replace(self, rows=self.rows[rows.cpu()])
 
 
-def _control(controls: Any, t: Tensor, shape: tuple[int, ...]) -> Control:
+def _broadcast(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """From controls with a first axis of times, to (times, batch, *grid, controls)."""
+    given = tuple(values.shape[1:])
+    if shape[-1] == 1 and (values.ndim == 1 or values.shape[-1] != 1):
+        values = values[..., None]
+    values = values.view(len(values), *[1] * max(0, len(shape) - values.ndim), *values.shape[1:])
+    try:
+        return values.expand(shape)
+    except RuntimeError:
+        raise InputError(f"controls of shape {given} at each time do not fit {shape[1:]}") from None
+
+
+def _control(controls: Any, t: Tensor, shape: tuple[int, ...], tensors: bool) -> Control:
     """`shape` is (batch, *grid, controls)."""
     if shape[-1] == 0:
         require(controls is None, "this model has no controls")
         return NoControl()
     require(controls is not None, f"this model needs {shape[-1]} control(s): pass controls=")
     if callable(controls):
-        return _Function(controls, float(t[0]), shape, torch.arange(shape[0]))
+        return _Function(controls, float(t[0]), shape, torch.arange(shape[0]), tensors)
     values = _tensor(controls)
     require(values.isfinite().all(), "the controls must be finite")
     sampled = values.ndim >= 1 and len(values) == len(t) and (values.ndim > 1 or shape[-1] == 1)
-    values = values if sampled else values[None]
-    if shape[-1] == 1 and (values.ndim == 1 or values.shape[-1] != 1):
-        values = values[..., None]
-    values = values.view(
-        len(values), *[1] * max(0, len(shape) + 1 - values.ndim), *values.shape[1:]
-    )
-    try:
-        values = values.expand(len(t), *shape)
-    except RuntimeError:
-        raise InputError(
-            f"controls of shape {np.shape(controls)} do not fit {(len(t), *shape)}"
-        ) from None
+    values = _broadcast(values if sampled else values[None], (len(t), *shape))
     times = (t - t[0]).expand(shape[0], -1)
     return from_samples(times, values.transpose(0, 1), torch.full(shape[:1], len(t)))
 
@@ -94,7 +103,12 @@ def simulate(model: "FieldModel", y0: Any, t: Any, controls: Any, history: Any) 
     data = Trajectories(
         (times - times[0]).repeat(len(known), 1),
         states,
-        _control(controls, times, (len(known), *known.shape[2:-1], len(names.controls))),
+        _control(
+            controls,
+            times,
+            (len(known), *known.shape[2:-1], len(names.controls)),
+            isinstance(given, Tensor),
+        ),
         names,
         torch.full((len(known),), known.shape[1]),
         tuple(model.spec.get("periods", ())),

@@ -229,6 +229,8 @@ def test_a_diverged_trajectory_is_counted_and_never_dropped(fit, tmp_path, refus
         ("fit --config fnode/cubic2d --data.nois 1", "nois"),
         ("fit --config fnode/cubic2d --trainer.max_epochs 0", "max_epochs"),
         ("fit --config fnode/cubic2d --trainer.devices 0", "devices"),
+        ("fit --config fde/ro --trainer.devices 2 --trainer.strategy ddp_spawn", "strategy ddp"),
+        ("fit --config fde/ro --trainer.precision bf16-true", "float64"),
         ("fit --config fde/ro --data.alpha 1.5", "--data.alpha"),
         ("fit --config fde/ro --model.field nope", "not one of default"),
         ("test", "needs --ckpt_path"),
@@ -291,3 +293,36 @@ def test_max_epochs_delivers_the_best_so_far(fit):
     assert (
         torch.load(run.checkpoint.with_name("last.ckpt"), weights_only=True)["global_step"] == 100
     )
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg"])
+def test_test_and_predict_draw_a_picture(suffix, oscillator, new, refused):
+    from matplotlib.image import imread
+
+    *_, path = new
+    tested, predicted = (path.with_name(name + suffix) for name in ("tested", "predicted"))
+    oscillator.test("--data.path", path, "--plot", tested)
+    oscillator.predict(path, "--data.context", 9, "--interval", 0.9, "--plot", predicted)
+    for picture in (tested, predicted):
+        if suffix == ".png":
+            assert (imread(picture)[..., :3] @ [1, -1, 0] > 0.5).sum() > 500  # the red curves
+        else:
+            assert "<svg" in picture.read_text()
+    assert ".png" in refused("test", "--ckpt_path", oscillator.checkpoint, "--plot", "out.doc")
+
+
+def test_sigterm_stops_a_fit_with_its_status_and_a_checkpoint_to_go_on_from(program, fit, tmp_path):
+    kill = ("--trainer.callbacks", "several.Kill", "--trainer.callbacks.stage", "joint")
+    args = (
+        "--config",
+        "fde/ro",
+        "--model.interval",
+        "false",
+        *kill,
+        "--trainer.callbacks.name",
+        "SIGTERM",
+    )
+    done = program("several", ("fit", *args, "--trainer.default_root_dir", tmp_path), status=143)
+    assert "last.ckpt" in done.stdout
+    resumed = fit("--ckpt_path", next(tmp_path.rglob("last.ckpt")))
+    assert float(load(resumed.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)

@@ -4,16 +4,20 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from datamodules import spill
 from datamodules.errors import InputError, require
 from datamodules.readers.request import check_size, locate
 
 SUFFIXES = (".npz", ".mat", ".h5", ".hdf5", ".hdf", ".he5")
 # An imaginary part below this share of the largest value is the rounding of an inverse FFT.
 IMAGINARY = 1e-5
+CHUNK = 2**16  # values
 
 Entries = dict[str, tuple[tuple[int, ...], Callable[[], np.ndarray]]]
 
@@ -21,11 +25,18 @@ Entries = dict[str, tuple[tuple[int, ...], Callable[[], np.ndarray]]]
 class Archive:
     """The arrays of one file. Their sizes are checked before any is loaded."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: Path, arrays: dict[str, np.ndarray] | None = None, streams: bool = False
+    ) -> None:
+        """`arrays` that are in memory already stand in for the file."""
         self.path = path
-        self._values = 0
+        self._values, self._streams = 0, streams
         with self._reading():
-            self._entries = _list(path)
+            self._entries = (
+                _list(path)
+                if arrays is None
+                else {name: (values.shape, values.view) for name, values in arrays.items()}
+            )
         self.names = list(self._entries)
 
     @contextmanager
@@ -51,7 +62,7 @@ class Archive:
     def raw(self, name: str) -> np.ndarray:
         shape, load = self._entries[name]
         self._values += math.prod(shape)
-        check_size(self.path, self._values)
+        check_size(self.path, self._values, self._streams)
         with self._reading():
             return load()
 
@@ -66,10 +77,13 @@ class Archive:
                 real, f"{self.path}: array {name!r} is complex; save its two parts as two arrays"
             )
             values = values.real
-        if np.isinf(values).any():
+        ends = [end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax)]
+        if np.isinf(ends).any():
             index = tuple(np.argwhere(np.isinf(values))[0].tolist())
             raise InputError(f"{self.path}: array {name!r} is infinite at {index}; put NaN there")
-        return values.astype(np.float32 if values.dtype == np.float32 else np.float64, copy=False)
+        if values.dtype in (np.float32, np.float64):
+            return values
+        return spill.contiguous(values, np.float64)
 
 
 def _list(path: Path) -> Entries:
@@ -81,36 +95,44 @@ def _list(path: Path) -> Entries:
         return _list_hdf5(path)
     from scipy.io import loadmat, whosmat
 
-    def loader(name: str) -> Callable[[], np.ndarray]:
-        return lambda: loadmat(path, variable_names=[name])[name]
+    def loader(name: str, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
+        def load() -> np.ndarray:
+            check_size(path, math.prod(shape))  # this format cannot stream
+            return loadmat(path, variable_names=[name])[name]
+
+        return load
 
     numeric = [
         entry for entry in whosmat(path) if entry[2] not in ("struct", "cell", "object", "sparse")
     ]
-    return {name: (shape, loader(name)) for name, shape, _ in numeric}
+    return {name: (shape, loader(name, shape)) for name, shape, _ in numeric}
+
+
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    npy = np.lib.format
+    first = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+
+
+def _load_npy(path: Path, member: str) -> np.ndarray:
+    """`np.load` would want it all in memory."""
+    with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        shape, fortran, dtype = _npy_header(file)
+        values = spill.empty((math.prod(shape),), dtype)
+        for start in range(0, len(values), CHUNK):
+            part = values[start : start + CHUNK]
+            part[:] = np.frombuffer(file.read(part.nbytes), dtype, len(part))
+    return values.reshape(shape, order="F" if fortran else "C")
 
 
 def _list_npz(path: Path) -> Entries:
-    def loader(name: str) -> Callable[[], np.ndarray]:
-        def load() -> np.ndarray:
-            with np.load(path, allow_pickle=False) as archive:
-                return archive[name]
-
-        return load
-
     entries: Entries = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             with archive.open(member) as file:
-                first = np.lib.format.read_magic(file) == (1, 0)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if first
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, _, dtype = read(file)
+                shape, _, dtype = _npy_header(file)
             if not dtype.hasobject:
-                entries[member.removesuffix(".npy")] = (shape, loader(member))
+                entries[member.removesuffix(".npy")] = (shape, partial(_load_npy, path, member))
     return entries
 
 
@@ -120,7 +142,11 @@ def _list_hdf5(path: Path) -> Entries:
     def loader(name: str) -> Callable[[], np.ndarray]:
         def load() -> np.ndarray:
             with h5py.File(path, "r") as file:
-                values = np.asarray(file[name][()])
+                stored = file[name]
+                if spill.is_large(stored.shape or (), stored.dtype):
+                    stored.read_direct(values := spill.empty(stored.shape, stored.dtype))
+                else:
+                    values = np.asarray(stored[()])
             return values.T if path.suffix.lower() == ".mat" else values  # MATLAB's own axis order
 
         return load

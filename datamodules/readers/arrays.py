@@ -1,10 +1,10 @@
 """A file's named arrays as trajectories, on a periodic grid if it has one."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 
+from datamodules import spill
 from datamodules.errors import InputError, require
 from datamodules.readers.archive import Archive
 from datamodules.readers.axes import RUN, STATE, TIME, Arrangement, arrange, named_roles
@@ -16,10 +16,10 @@ from datamodules.trajectories import Names
 
 
 class ArrayRecording(Recording):
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, archive: Archive, request: Request) -> None:
         require(len(request.space) <= 3, "--data.space takes up to three coordinates")
-        self.path, self._request = path, request
-        self._archive = archive = Archive(path)
+        self.path = path = archive.path
+        self._archive, self._request = archive, request
         self._order = [RUN, TIME, *request.space, STATE]
         self._arranged: dict[str, Arrangement] = {}
         coordinates = {name: self._vector(archive.resolve(name)) for name in request.space}
@@ -47,10 +47,11 @@ class ArrayRecording(Recording):
         )
         self._repeated: list[int] = []
         for axis, (name, x) in enumerate(coordinates.items(), 2):
-            step = spacing(path, name, x)
+            step, states = spacing(path, name, x), spill.contiguous(states)
             if repeats_end(path, name, states.reshape(-1, *states.shape[2:]), axis - 1):
                 self._repeated.append(axis)
-                states, controls = (np.delete(values, -1, axis) for values in (states, controls))
+                kept = (*[slice(None)] * axis, slice(-1))
+                states, controls = states[kept], controls[kept]
             self.periods = (*self.periods, step * states.shape[axis])
         self._store(states, controls)
 
@@ -89,11 +90,12 @@ class ArrayRecording(Recording):
             labels += [short] if count == 1 else [f"{short}{k}" for k in range(count)]
             parts.append(values)
         shape = [self._lengths[role] for role in self._order[:-1]]
-        check_size(self.path, int(np.prod(shape)) * len(labels))
+        check_size(self.path, int(np.prod(shape)) * len(labels), request.streams)
+        check_size(self.path, int(np.prod(shape[1:])) * len(labels))  # one trajectory
         parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts] or [
             np.empty((*shape, 0))
         ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1), tuple(labels)
+        return spill.joined(parts, -1), tuple(labels)
 
     def _choose_samples(self, times: np.ndarray) -> slice:
         first, end, _ = (self._request.rows or slice(None)).indices(len(times))
@@ -111,7 +113,7 @@ class ArrayRecording(Recording):
 
     def _store(self, states: np.ndarray, controls: np.ndarray) -> None:
         request = self._request
-        if np.isnan(controls).any():
+        if np.isnan(controls.min(initial=0)):
             where = np.argwhere(np.isnan(controls))[0]
             raise InputError(
                 f"{self.path}: the control {self.names.controls[where[-1]]!r} is missing at "
@@ -133,7 +135,7 @@ class ArrayRecording(Recording):
         self.times = np.tile(elapsed(self._clock, origin, self.path), len(states))
         states = states if request.space else states.astype(np.float64)
         self.states, self.controls = (
-            x.reshape(len(self.times), *x.shape[2:]) for x in (states, controls)
+            spill.contiguous(x).reshape(len(self.times), *x.shape[2:]) for x in (states, controls)
         )
 
     def _as_saved(

@@ -1,6 +1,7 @@
 """A file's samples in order of trajectory and time, and their assembly into `Trajectories`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -8,10 +9,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from datamodules import spill
 from datamodules.errors import require
 from datamodules.readers.request import check_size
 from datamodules.trajectories import Names, Trajectories
-from solvers.controls import from_samples
+from solvers.controls import SampledControl, from_samples
 
 Contents: TypeAlias = pd.DataFrame | dict[str, np.ndarray]
 
@@ -83,6 +85,23 @@ def _evened(times: np.ndarray) -> np.ndarray:
     return even
 
 
+def on_disk(recordings: Iterable[Recording], size: int) -> list[Recording]:
+    """Moves each one's values to a scratch file before the next is read. `size` is an estimate."""
+    moved, places = [], []
+    with spill.scratch_file(size) as file:
+        for recording in recordings:
+            moved.append(recording)
+            for name in ("states", "controls"):
+                values = vars(recording).pop(name)
+                file.seek(-file.tell() % 8, 1)
+                places.append((recording, name, values.shape, values.dtype, file.tell()))
+                values.tofile(file)
+        whole = np.memmap(file, np.uint8, "r+")
+    for recording, name, shape, dtype, offset in places:
+        setattr(recording, name, np.ndarray(shape, dtype, whole, min(offset, len(whole))))
+    return moved
+
+
 def assemble(recordings: list[Recording]) -> Trajectories:
     first = recordings[0]
     for other in recordings[1:]:
@@ -92,19 +111,16 @@ def assemble(recordings: list[Recording]) -> Trajectories:
         require(same, f"{other.path}: its grid or its states differ from those of {first.path}")
     lengths = np.concatenate([recording.lengths for recording in recordings])
     longest = int(lengths.max())
-    check_size(
-        first.path, len(lengths) * longest * (first.states[0].size + first.controls[0].size + 1)
-    )
+    size, even = len(lengths) * longest, bool((lengths == longest).all())
+    values = size * (first.states[0].size + first.controls[0].size + 1)
+    check_size(first.path, values, streams=even and bool(first.periods))
 
     def padded(name: str) -> torch.Tensor:
         parts = [getattr(recording, name) for recording in recordings]
-        flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if (lengths == longest).all():
-            return torch.from_numpy(
-                np.require(flat, requirements=["C", "W"]).reshape(
-                    len(lengths), longest, *flat.shape[1:]
-                )
-            )
+        flat = spill.joined(parts, 0)
+        if even:
+            shape = (len(lengths), longest, *flat.shape[1:])
+            return torch.from_numpy(spill.contiguous(flat).reshape(shape))
         sample = np.minimum(np.arange(longest), lengths[:, None] - 1)
         values = flat[(lengths.cumsum() - lengths)[:, None] + sample]
         if name == "states":
@@ -113,6 +129,8 @@ def assemble(recordings: list[Recording]) -> Trajectories:
 
     times = padded("times")
     control = from_samples(times, padded("controls"), torch.from_numpy(lengths))
+    if isinstance(control, SampledControl):  # its splines are held in memory
+        check_size(first.path, size * first.controls[0].size)
     context = torch.zeros(len(lengths), dtype=torch.long)
     return Trajectories(times, padded("states"), control, first.names, context, first.periods)
 

@@ -9,8 +9,9 @@ from datamodules.errors import InputError, require
 
 Column = str | int
 
-# The most values that one read may bring into memory.
+# The most values that one read may bring into memory, and that may stream from disk.
 MOST_VALUES = 2**29
+MOST_STREAMED = 2**34
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Request:
     # For `predict`: keep all of the file, and add rows that reach this far past its end.
     keep: bool = False
     horizon: float | str | None = None
+
+    @property
+    def streams(self) -> bool:
+        """Fields on a grid are worked on a few trajectories at a time, except by `predict`."""
+        return bool(self.space) and not self.keep
 
     @property
     def numeric(self) -> tuple[Column, ...]:
@@ -65,9 +71,9 @@ def locate(name: Column, names: Sequence[str], path: Path, kind: str = "column")
     )
 
 
-def check_size(path: Path, values: int) -> None:
+def check_size(path: Path, values: int, streams: bool = False) -> None:
+    most = MOST_STREAMED if streams else MOST_VALUES
     require(
-        values <= MOST_VALUES,
-        f"{path}: it holds about {values:,} values, and the limit is {MOST_VALUES:,}; "
-        "save a part of it",
+        values <= most,
+        f"{path}: it holds about {values:,} values, and the limit is {most:,}; save a part of it",
     )

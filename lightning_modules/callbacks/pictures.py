@@ -1,6 +1,6 @@
 """Sends the figures to TensorBoard."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -51,14 +51,6 @@ class Pictures(Callback):
             for tag, figure in model.figures().items():
                 self._add(trainer, tag, figure)
 
-    def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if batch_idx == 0 and batch is not None and self._boards(trainer):
-            self._add(trainer, "test/prediction", figures.comparison(batch, outputs))
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._boards(trainer):
+            self._add(trainer, "test/prediction", figures.comparison(*self.model.example))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from cli import main
 from lightning_modules import load
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -123,3 +124,63 @@ def test_a_loss_that_turns_nan_falls_back_to_the_last_good_state(fit, monkeypatc
     model = load(run.checkpoint)
     assert not model.field.uses_network
     assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_a_solver_that_fails_in_training_falls_back_and_says_so(fit, monkeypatch, capsys):
+    monkeypatch.setattr("lightning_modules.stages.fractional.joint_losses", lambda *_: iter(()))
+    run = fit("--config", "fde/ro", "--model.interval", "false")
+    assert "joint stage diverged; going back to the last good state" in capsys.readouterr().out
+    assert float(load(run.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["weights", "roll-outs"])
+def test_a_fit_with_no_good_state_delivers_nothing(fault, refused, monkeypatch, tmp_path):
+    def poisoned(model, generator):
+        while True:
+            yield sum(p.sum() for p in model.parameters()) * torch.nan
+
+    if fault == "weights":
+        monkeypatch.setattr("lightning_modules.stages.matching.gradient_losses", poisoned)
+    else:
+        monkeypatch.setattr(
+            "lightning_modules.FNODE.extrapolate", lambda self, history, data: data.states.clone()
+        )
+    plain = ("--config", "paper/mid", "--data.samples", 30, "--model.steps", 2, "--model.epochs", 2)
+    message = refused("fit", *TINY, *plain, "--trainer.default_root_dir", tmp_path)
+    assert ("diverged" if fault == "weights" else "stay finite") in message
+    assert not list(tmp_path.rglob("best.ckpt"))
+    if fault == "weights":
+        assert "NaN" in refused("test", "--ckpt_path", next(tmp_path.rglob("last.ckpt")))
+
+
+def test_a_save_that_is_cut_short_leaves_the_checkpoints_whole(fit, monkeypatch, tmp_path):
+    import shutil
+
+    move, moves = shutil.move, []
+
+    def across_file_systems(source, target):
+        moves.append(target)
+        if len(moves) < 4:
+            return move(source, target)
+        Path(target).write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shutil, "move", across_file_systems)
+    with pytest.raises(SystemExit):
+        main(["fit", "--config", "fde/ro", "--trainer.default_root_dir", str(tmp_path)])
+    assert sorted(path.name for path in tmp_path.rglob("*.ckpt") if load(path)) == [
+        "best.ckpt",
+        "last.ckpt",
+    ]
+
+
+def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(fit):
+    saver = (
+        "--trainer.callbacks",
+        "ModelCheckpoint",
+        "--trainer.callbacks.every_n_train_steps",
+        45,
+    )
+    args = ("--config", "fde/ro", "--model.interval", "false", *saver, "--trainer.max_steps", 47)
+    resumed = fit("--ckpt_path", next(fit(*args).folder.rglob("*step=45.ckpt")))
+    assert float(load(resumed.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)

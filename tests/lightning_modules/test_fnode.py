@@ -281,3 +281,33 @@ def test_simulate_takes_arrays_tensors_batches_and_functions(oscillator, duffing
         model.simulate([0, 0], [0, 80], controls) for controls in ([1.5], lambda t: 1.5)
     )
     np.testing.assert_allclose([constant[-1], function[-1]], [[1, 0], [1, 0]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("force", "noise", "expected"),
+    [
+        (lambda x: np.sin(x), 0, "sin(x)"),
+        (lambda x: np.sin(x), 0.03, "sin(x)"),
+        (lambda x: x + 0.8 * np.sin(x), 0, "sin(x)"),
+        (lambda x: x + 0.2 * x**3, 0.03, "x^3"),
+    ],
+)
+def test_a_sine_is_told_from_a_cubic_in_a_small_swing(force, noise, expected, table):
+    from lightning_modules import fit
+
+    frame = table(lambda x, v, u: [v, u - 2 * force(x) - 0.4 * v], 12, 0)
+    t, *y, u = frame[["t", "x", "v", "u"]].to_numpy().reshape(12, -1, 4).T
+    y = np.stack(y, -1) + noise * np.random.default_rng(0).standard_normal((*u.shape, 2))
+    equation = fit(t[:, 0], y, u, names=["x", "v", "u"]).equation
+    assert [term for term in ("sin(x)", "cos", "x^3", "network") if term in equation] == [expected]
+
+
+def test_noisy_samples_of_a_system_that_is_not_polynomial(table):
+    from lightning_modules import fit
+
+    frame = table(lambda x, v, u: [v, u - x - 0.6 * np.tanh(4 * v)], 16, 0)
+    t, *y, u = frame[["t", "x", "v", "u"]].to_numpy().reshape(16, -1, 4).T
+    t, y = t[:, 0], np.stack(y, -1)
+    model = fit(t, y + 0.03 * np.random.default_rng(0).standard_normal(y.shape), u)
+    assert "network" in model.equation
+    assert np.sqrt(np.mean((model.simulate(y[0], t, controls=u) - y) ** 2)) < 0.012

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from pymittagleffler import mittag_leffler
+
+from datamodules import InputError
+from lightning_modules import NeuralFDE, fit, load
+
+
+@pytest.fixture(scope="module")
+def arrays(duffing):
+    table = duffing(6, 0)[["t", "x", "v", "u"]].to_numpy().reshape(6, -1, 4).swapaxes(0, 1)
+    return table[:, 0, 0], table[..., 1:3], table[..., 3]
+
+
+def test_arrays_give_the_model_that_a_file_does_and_leave_no_trace(
+    arrays, oscillator, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.chdir(tmp_path)
+    (t, y, u), copies, random = arrays, [x.copy() for x in arrays], torch.get_rng_state()
+    model = fit(t, torch.tensor(y), u, names=["x", "v", "u"])
+    assert torch.equal(random, torch.get_rng_state())
+    assert model.equation == load(oscillator.checkpoint).equation
+    np.testing.assert_allclose(model.simulate(y[0], t, controls=u), y, atol=1e-4)
+    assert all(np.array_equal(*pair) for pair in zip(arrays, copies, strict=True))
+    assert not list(tmp_path.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_saved_model_opens_in_python_and_in_the_commands(arrays, duffing, tmp_path):
+    import cli
+
+    model = fit(*arrays, names=["x", "v", "u"])
+    model.save(tmp_path / "model.ckpt")
+    assert load(tmp_path / "model.ckpt").equation == model.equation
+    duffing(1, 5).to_csv(tmp_path / "new.csv")
+    given = ["--ckpt_path", tmp_path / "model.ckpt", "--data.path", tmp_path / "new.csv"]
+    cli.main(["test", *map(str, given), "--output", str(tmp_path / "metrics.json")])
+    assert '"test/diverged": 0' in (tmp_path / "metrics.json").read_text()
+
+
+def test_one_curve_with_memory_at_whole_numbered_times():
+    t = np.arange(60)
+    model = fit(t, mittag_leffler(-0.3 * t**0.7, 0.7, 1.0).real, model=NeuralFDE(interval=False))
+    assert float(model.alpha) == pytest.approx(0.7, abs=1e-3)
+
+
+def test_a_field_on_a_grid():
+    t, x = np.linspace(0, 1, 80), np.arange(32) * 2 * np.pi / 32
+    y = sum(np.exp(-0.2 * k * k * t)[:, None] * np.sin(k * x + k) for k in (1, 2, 3))
+    assert fit(t, y, space={"x": x}).equation == "dy/dt = 0.2 y_xx"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t, y, u: (t, y.swapaxes(0, 1), u), "len\\(t\\) = 121"),
+        (lambda t, y, u: (t, y, u[:, :2]), "the controls have the shape"),
+        (lambda t, y, u: (t, [y[:, 0], y[:5, 1]]), "pad short"),
+        (lambda t, y, u: (t.astype(str), y), "real numbers"),
+        (lambda t, y, u: (t * 0, y), "repeats a time"),
+        (lambda t, y, u: (t, y, u * np.nan), "is missing"),
+    ],
+)
+def test_bad_arrays_are_refused_by_their_cause(change, cause, arrays):
+    with pytest.raises(InputError, match=cause):
+        fit(*change(*arrays))
