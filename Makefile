@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO := runs/demo
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo check-install
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 # $(call demo,name,options) fits in a fresh folder, then tests.
 define demo

@@ -1,8 +1,12 @@
 """Runs fieldfit's commands for the benchmarks, and prints their tables."""
 
+import atexit
 import contextlib
 import io
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,24 +15,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WORK = Path(tempfile.mkdtemp(prefix="fieldfit-benchmark-"))
+atexit.register(shutil.rmtree, WORK, ignore_errors=True)
 QUIET = ("--trainer.enable_progress_bar", "false")
 
-
 # Runs the command, then prints the peak memory of its own process.
-MEASURED = """
-import re, sys, cli
-cli.main(sys.argv[1:])
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
-"""
+MEASURED = Path(__file__).with_name("measured.py")
 
 
-def command(*args: object, fresh: bool = True) -> tuple[str, float, int]:
+def command(*args: object, fresh: bool = True, **variables: object) -> tuple[str, float, int]:
     """The output, seconds and peak MB of `fieldfit args`. A `fresh` process pays for imports."""
-    words = [*map(str, args), *QUIET]
+    words = [*map(str, args), *(QUIET if args[0] in ("fit", "validate", "test", "predict") else ())]
     begin = time.perf_counter()
     if fresh:
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
         done = subprocess.run(
-            [sys.executable, "-c", MEASURED, *words], capture_output=True, text=True
+            [sys.executable, MEASURED, *words], capture_output=True, text=True, env=environment
         )
         if done.returncode:
             raise RuntimeError(done.stderr)
@@ -59,6 +60,10 @@ class Fitted:
     def checkpoint(self) -> str:
         return self.summary.rsplit("Checkpoint: ", 1)[1].strip()
 
+    def watched(self) -> float:
+        """The seconds that a callback of `stopwatch` has printed."""
+        return float(re.search(r"Seconds for .*: (.*)", self.summary)[1])
+
     def test(self, *args: object) -> dict[str, float]:
         output = WORK / "metrics.json"
         command(
@@ -75,9 +80,9 @@ class Fitted:
         return json.loads(output.read_text())
 
 
-def fit(config: str, *args: object, fresh: bool = True) -> Fitted:
+def fit(config: str, *args: object, **options: object) -> Fitted:
     return Fitted(
-        *command("fit", "--config", config, "--trainer.default_root_dir", WORK, *args, fresh=fresh)
+        *command("fit", "--config", config, "--trainer.default_root_dir", WORK, *args, **options)
     )
 
 

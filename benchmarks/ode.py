@@ -1,17 +1,19 @@
 """FNODE on ODEs, generated and measured.
 
-python benchmarks/ode.py [paper] [forced] [imperfect] [bands] [lynx] [silverbox] [tanks]
-    [stretches] [--data FOLDER]
+python benchmarks/ode.py [lorenz] [forced] [imperfect] [bands] [lynx] [silverbox] [tanks]
+    [stretches] [picture] [--data FOLDER]
 """
 
 import argparse
 import statistics
 import time
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import cases
 import pandas as pd
 import torch
+from baselines.common import error
 from harness import WORK, command, fit, header, row
 from systems import COLUMNS, FORCED
 from torchdiffeq import odeint
@@ -20,24 +22,14 @@ from datamodules import FileData, OrdinaryData
 from lightning_modules import load
 
 
-def cubic(title: str, cases: dict[str, tuple]) -> None:
+def cubic(title: str, variants: dict[str, tuple]) -> None:
     header(title, "Test MSE", "Seconds", "Stages kept")
-    for case, args in cases.items():
+    for case, args in variants.items():
         fitted = fit("fnode/cubic2d", *args)
         row(case, fitted.test()["test/mse"], fitted.seconds, fitted.stages)
 
 
-def paper() -> None:
-    sparse = ("--data.samples", 51)
-    cubic(
-        "2-D cubic",
-        {
-            "default": (),
-            "MLP": ("--model.field", "mlp"),
-            "51 samples": sparse,
-            "paper/fnode": ("--config", "paper/fnode"),
-        },
-    )
+def lorenz() -> None:
     header("Lorenz", "Median valid time, Lyapunov times", "Seconds")
     OrdinaryData("lorenz").test_sets()
     for field in ("default", "mlp"):
@@ -47,11 +39,7 @@ def paper() -> None:
 
 def imperfect() -> None:
     sparse = ("--data.samples", 51, "--model.finish", "false")
-    cases = {
-        f"{100 * noise:g} % noise": ("--data.noise", noise) for noise in (0.001, 0.01, 0.05, 0.1)
-    }
-    cases |= {
-        "10 trajectories": ("--data.trajectories", 10),
+    variants = {
         "200 random times, 10 % empty": (
             "--data.samples",
             200,
@@ -60,10 +48,11 @@ def imperfect() -> None:
             "--data.missing",
             0.1,
         ),
+        "51 samples": sparse[:2],
         "51 samples, no finish": sparse,
         "the same, no augmentation": (*sparse, "--model.augmentations", 0, "--model.epochs", 4),
     }
-    cubic("2-D cubic", cases)
+    cubic("2-D cubic", variants)
 
 
 def forced() -> None:
@@ -106,6 +95,19 @@ def bands() -> None:
                 )
             )
         row(name, *shares)
+
+
+def picture() -> None:
+    """The README's, written to the present folder."""
+    system = replace(FORCED["friction"], time_unit=1.0, state_unit=1.0)
+    system.save(WORK / "train.csv", 20, seed=0, noise=0.05)
+    system.save(WORK / "new.csv", 3, seed=1, noise=0.05)
+    saved = (
+        "--ckpt_path",
+        fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS).checkpoint,
+    )
+    given = ("--data.path", WORK / "new.csv", "--data.context", 40, "--interval", 0.9)
+    command("predict", *saved, *given, "--output", WORK / "out.csv", "--plot", "prediction.png")
 
 
 def lynx(folder: Path) -> None:
@@ -208,47 +210,21 @@ def tanks(folder: Path) -> None:
 
 def stretches(folder: Path) -> None:
     """Free runs of 0.5 s, after 50 rows of history, from every 10th row of the last fifth."""
-    files = {
-        "double-pendulum.txt": (0.5, {"time": 1, "trajectory": 0, "states": [2, 3, 4, 5]}),
-        "drone.csv": (500, {"time": "tempo_ms", "states": "angulo_deg", "controls": "u_pct"}),
-    }
     header("File", "RMSE / spread", "The same, linear field", "Ratio", "Seconds")
-    for name, (span, columns) in files.items():
-        options = {"path": str(folder / name), "split": [0.64, 0.16, 0.2], **columns}
-        (test,) = FileData(**options).test_sets()
-        pairs = [
-            (k, start)
-            for k in range(len(test))
-            for start in range(int(test.context[k]), int(test.lengths[k]) - 10, 10)
-        ]
-        rows, starts = torch.tensor(pairs).T
-        ends = torch.searchsorted(
-            test.times[rows], test.times[rows, starts - 1, None] + span * 1.001
-        )[:, 0].minimum(test.lengths[rows])
-        windows, results = test.cut(rows, starts - 50, ends, 50), []
-        for field in ("default", "linear"):
-            fitted = fit(
-                "fnode/file",
-                *(w for key, value in options.items() for w in (f"--data.{key}", value)),
-                "--model.field",
-                field,
-            )
-            model = load(fitted.checkpoint)
-            errors = ((model.forecast(windows) - windows.states) / model.spread)[:, 50:][
-                windows.mask[:, 50:]
-            ]
-            results.append(
-                (float(errors.nan_to_num(np.inf).square().mean().sqrt()), fitted.seconds)
-            )
-        row(name, results[0][0], results[1][0], results[0][0] / results[1][0], results[0][1])
+    for name in ("double pendulum", "drone"):
+        case = cases.measured(name, folder)
+        fits = [fit(*case.arguments, "--model.field", field) for field in ("default", "linear")]
+        models = [load(fitted.checkpoint) for fitted in fits]
+        ours, linear = (error(m.forecast(case.test), case.test, m.spread) for m in models)
+        row(name, ours, linear, ours / linear, fits[0].seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["paper", "forced", "imperfect", "bands"])
+    parser.add_argument("tables", nargs="*", default=["lorenz", "forced", "imperfect", "bands"])
     parser.add_argument("--data", type=Path, help="the folder of the measured files")
     args = parser.parse_args()
-    generated = {table.__name__: table for table in (paper, forced, imperfect, bands)}
+    generated = {table.__name__: table for table in (lorenz, forced, imperfect, bands, picture)}
     measured = {table.__name__: table for table in (lynx, silverbox, tanks, stretches)}
     for name in args.tables:
         generated[name]() if name in generated else measured[name](args.data)

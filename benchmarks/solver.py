@@ -37,14 +37,19 @@ def side_by_side(*runs: Callable[[], object], seconds: float = 3.0) -> list[floa
     return [statistics.median(record) for record in times]
 
 
-def training_step(solver: str, batch: int, states: int, steps: int, train: bool) -> Callable:
+def training_step(
+    solver: str, batch: int, states: int, steps: int, train: bool, device: str = "cpu"
+) -> Callable:
     """Forward and backward through a d-64-64-d network, with an Adam update if `train`."""
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Linear(states, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, states)
+    ).to(device)
+    y0, alpha = (
+        torch.randn(batch, states).to(device),
+        nn.Parameter(torch.tensor(ORDER, device=device)),
     )
-    y0, alpha = torch.randn(batch, states), nn.Parameter(torch.tensor(ORDER))
-    t = torch.linspace(0, SPAN, steps + 1)
+    t = torch.linspace(0, SPAN, steps + 1, device=device)
     target = y0 * torch.exp(-t)[:, None, None]
     optimizer = torch.optim.Adam([*network.parameters(), alpha], lr=1e-3, fused=True)
     warm = WarmStart() if train else None
@@ -65,6 +70,8 @@ def training_step(solver: str, batch: int, states: int, steps: int, train: bool)
         (y - target).square().mean().backward()
         if train:
             optimizer.step()
+        if y.is_cuda:
+            torch.cuda.synchronize()
 
     return step
 

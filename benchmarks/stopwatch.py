@@ -1,4 +1,4 @@
-"""A callback that prints the time of a step of Adam, and the bare loop that it is set against."""
+"""Callbacks that print the time of a step or a fit, and the bare loop to set a step against."""
 
 import statistics
 import time
@@ -9,6 +9,12 @@ from lightning import Callback
 from lightning_modules.fields.networks import mlp
 
 WARM_UP = 50
+# The options for a fit that is only Adam on the paper's network, and is timed.
+ADAM = (
+    *("--model.field", "mlp", "--model.epochs", 3, "--model.threshold", 0),
+    *("--model.second_order", "false", "--model.finish", "false", "--model.augmentations", 0),
+    *("--trainer.callbacks", "stopwatch.Stopwatch"),
+)
 
 
 def now(device: torch.device) -> float:
@@ -49,3 +55,14 @@ def bare_step(device: torch.device, fused: bool, dtype: torch.dtype = torch.floa
             optimizer.step()
         seconds.append((now(device) - begin) / 1000)
     return statistics.median(seconds)
+
+
+class FitWatch(Callback):
+    """The time from the start of set-up to the delivered model, so without imports."""
+
+    def setup(self, trainer, model, stage) -> None:
+        trainer.strategy.barrier()
+        self.begin = time.perf_counter()
+
+    def on_fit_end(self, trainer, model) -> None:
+        model.print(f"\nSeconds for the fit: {time.perf_counter() - self.begin}")

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import shutil
+import socket
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -51,20 +52,26 @@ def cached(
     path = folder() / f"{name}-{digest}.bin"
     size = math.prod(shape) * np.dtype(dtype).itemsize
 
-    def missing() -> list[bool]:
-        return ranks.gathered(not path.is_file() or path.stat().st_size != size)
-
-    # The first process that lacks the file writes it, until each disk has it.
-    while any(lacking := missing()):
+    lacking = ranks.gathered(not path.is_file() or path.stat().st_size != size)
+    if any(lacking):
         parts = ranks.divided(
             lambda rows: make(rows).cpu().numpy().astype(dtype), ranks.blocks(shape[0], most)
         )
-        if lacking.index(True) == ranks.place()[0]:
+        if _writes(path, lacking):
             _write(path, size, parts)
         for _ in parts:  # the others do their share
             pass
-        ranks.gathered(None)  # nobody looks again before the file is in place
+        ranks.gathered(None)  # nobody goes on before the file is in place
     return _mapped(path, dtype, shape)
+
+
+def _writes(path: Path, lacking: list[bool]) -> bool:
+    """Whether this process is the first on its machine to lack the file."""
+    places = ranks.gathered((socket.gethostname(), path))
+    rank = ranks.place()[0]
+    return rank == next(
+        (k for k, place in enumerate(places) if place == places[rank] and lacking[k]), -1
+    )
 
 
 def _write(path: Path, size: int, parts: Iterable[np.ndarray]) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from datamodules.base import Splits
 from datamodules.cache import cached
 from datamodules.errors import require
-from datamodules.generated import GeneratedData, find_system
+from datamodules.generated import GeneratedData
 from datamodules.splitting import DEFAULT_SHARES, split
-from datamodules.systems import FRACTIONAL
+from datamodules.systems import find_system
 from datamodules.systems.base import FractionalSystem, LinearFractionalSystem
 from datamodules.trajectories import Trajectories
 from solvers import fdeint
@@ -60,7 +60,11 @@ class FractionalData(GeneratedData):
         super().__init__((trajectories, NEW_STARTS), samples, noise, seed)
         self.check_size(1, MOST_VALUES)
         require(0.05 <= alpha <= 1, f"--data.alpha must be from 0.05 to 1, not {alpha}")
-        self.system_name, self.system, self.alpha = system, find_system(system, FRACTIONAL), alpha
+        self.system_name, self.system, self.alpha = (
+            system,
+            find_system(system, FractionalSystem),
+            alpha,
+        )
 
     def _starts(self, new: bool) -> Tensor:
         """One from each of equal slices of the system's range, so that a few still cover it."""

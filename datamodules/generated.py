@@ -2,33 +2,24 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 
 from datamodules.base import TrajectoryData
 from datamodules.cache import cached
-from datamodules.errors import InputError, require
+from datamodules.errors import require
 from datamodules.systems.base import Random
 from datamodules.trajectories import Trajectories
-
-System = TypeVar("System")
 
 # The most state values in a generated data set, and the most trajectories.
 MOST_VALUES = 2**34
 MOST_TRAJECTORIES = 100_000
 # Part of every cache key. Raise it when shared code changes what is generated.
 GENERATION = 1
-
-
-def find_system(name: str, systems: Mapping[str, System]) -> System:
-    if name not in systems:
-        raise InputError(f"--data.system {name!r} is not one of {', '.join(systems)}")
-    return systems[name]
 
 
 class GeneratedData(TrajectoryData):

@@ -11,8 +11,8 @@ from torch import Tensor
 from datamodules.base import Splits
 from datamodules.cache import cached
 from datamodules.errors import require
-from datamodules.generated import GeneratedData, find_system
-from datamodules.systems import ORDINARY
+from datamodules.generated import GeneratedData
+from datamodules.systems import find_system
 from datamodules.systems.base import ControlledSystem
 from datamodules.trajectories import Trajectories
 from solvers.controls import Control
@@ -57,7 +57,7 @@ class OrdinaryData(GeneratedData):
             missing: The share of the state cells that are left empty.
             seed: Of the initial states, the controls and the noise.
         """
-        self.system_name, self.system = system, find_system(system, ORDINARY)
+        self.system_name, self.system = system, find_system(system, ControlledSystem)
         counts = (trajectories, validation_trajectories, test_trajectories)
         super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
         self.check_size(len(self.system.names.states), MOST_VALUES)

@@ -8,8 +8,8 @@ from torch import Tensor
 from datamodules.base import Splits
 from datamodules.cache import cached
 from datamodules.errors import require
-from datamodules.generated import GeneratedData, find_system
-from datamodules.systems import PARTIAL
+from datamodules.generated import GeneratedData
+from datamodules.systems import find_system
 from datamodules.systems.base import PartialSystem
 from datamodules.trajectories import Trajectories
 from solvers.controls import Control, SeparableControl
@@ -67,7 +67,7 @@ class PartialData(GeneratedData):
             noise: Its standard deviation, as a share of the mean absolute value.
             seed: Of the initial states, the controls and the noise.
         """
-        self.system_name, self.system = system, find_system(system, PARTIAL)
+        self.system_name, self.system = system, find_system(system, PartialSystem)
         counts = (trajectories, validation_trajectories, test_trajectories)
         super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
         self.shape = (self.system.points if points is None else points,) * len(self.system.periods)

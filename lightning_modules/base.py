@@ -17,7 +17,7 @@ from datamodules.trajectories import evenly
 from lightning_modules import bands, simulation
 from lightning_modules.callbacks.pictures import Pictures
 from lightning_modules.callbacks.schedule import Schedule
-from lightning_modules.evaluation import Forecaster
+from lightning_modules.evaluation import Forecaster, decades
 from lightning_modules.fields.field import Field
 from lightning_modules.fields.networks import BUILT_IN, mlp, user_network
 from lightning_modules.metrics import Score
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
-LOG_EVERY = 20  # steps
+LOSSES_LOGGED = 50  # in an epoch of Adam
 
 
 class FieldModel(Forecaster):
@@ -189,9 +189,11 @@ class FieldModel(Forecaster):
             seed = self.spec["seed"] + 1_000_003 * self._begun + 1009 * self.global_rank
             stage.start_epoch(schedule.epoch, torch.Generator().manual_seed(seed))
         loss = math.nan if schedule.finished else stage.step(stage.steps - 1 if last else index)
-        if last or (index + 1) % LOG_EVERY == 0:
-            value = loss.detach().clone() if isinstance(loss, Tensor) else loss
-            self._unlogged.append((self.global_step, value))
+        if isinstance(loss, Tensor):
+            if last or index % max(1, stage.steps // LOSSES_LOGGED) == 0:
+                self._unlogged.append((self.global_step, loss.detach().clone()))
+        elif not self._unlogged or loss != self._unlogged[-1][1]:
+            self._unlogged.append((self.global_step, loss))
         if last:
             self._log_losses(stage.name)
         if isinstance(loss, Tensor) and trainer.world_size == 1:
@@ -203,8 +205,8 @@ class FieldModel(Forecaster):
     def _log_losses(self, name: str) -> None:
         """Once an epoch, since reading a loss makes the host wait for the device."""
         for step, value in self._unlogged:
-            for logger in self.loggers if math.isfinite(value) else []:
-                logger.log_metrics({f"loss/{name}": float(value)}, step)
+            if math.isfinite(value := float(value)):
+                self.record({f"loss/{name}": value, "Fit/log10 of the loss": decades(value)}, step)
         self._unlogged = []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -144,7 +144,7 @@ class Commands(LightningCLI):
             kwargs["logger"] = self._logger(options["default_root_dir"])
         try:
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
             raise InputError(f"--trainer: {error}") from error
         return checked(trainer)
 

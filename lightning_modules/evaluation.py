@@ -23,6 +23,11 @@ SMALLEST_SIZE = 1e-3
 REPORTED = ("mse", "rmse", "mae", "relative_l2", "relative_mse", "mean_relative_error", "diverged")
 
 
+def decades(error: float) -> float:
+    """For TensorBoard, whose axes are linear. Its first group of charts is the one named Fit."""
+    return math.log10(max(error, 1e-30))
+
+
 class Forecaster(LightningModule, ABC):
     """`spec` is the model's structure, as plain values."""
 
@@ -160,6 +165,7 @@ class Forecaster(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         self._score = Score.of(self._report("val"))
         self.log_dict(self.results | self.progress(), sync_dist=False)
+        self.log("Fit/log10 of the validation error", decades(self._score.error))
         self.log("val/score", self._score.error, prog_bar=True)
 
     def on_test_epoch_start(self) -> None:
@@ -188,7 +194,12 @@ class Forecaster(LightningModule, ABC):
             self.results[f"test/{label}_mse"] = (
                 self._errors[label].results()["mse"] / self.data.test_unit() ** 2
             )
-        self.log_dict(self.results)
+        self.log_dict(self.results, logger=False)  # with an epoch of 0, which would erase the fit's
+        self.record(self.results, 0)
+
+    def record(self, values: dict[str, float], step: int) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(values, step)
 
     def predict_step(self, batch: Trajectories | None) -> Tensor | None:
         return None if batch is None else self.forecast(batch).cpu()

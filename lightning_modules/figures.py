@@ -73,7 +73,9 @@ def _curves(data: Trajectories, predicted: Tensor, band: Tensor | None) -> "Figu
                 ylabel=_plain(name) if column == 0 else "",
                 xlabel="time" if row == len(states) - 1 else "",
             )
-    axes[0, 0].legend(fontsize="small")
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
     return figure
 
 

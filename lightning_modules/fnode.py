@@ -119,7 +119,7 @@ class FNODE(FirstOrderModel):
 
     def progress(self) -> dict[str, float]:
         targets = self.targets() if self.trainer.state.fn == "fit" else None
-        return {"N": targets.samples, "K": targets.cutoff} if targets else {}
+        return {"samples/N": targets.samples, "samples/cutoff K": targets.cutoff} if targets else {}
 
     def plan(self) -> list[Stage]:
         return [

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,13 +14,15 @@ from datamodules.errors import InputError, require
 from datamodules.file import FileData
 from datamodules.readers.writing import write
 from datamodules.trajectories import Trajectories
-from lightning_modules.base import FieldModel
+
+if TYPE_CHECKING:
+    from lightning_modules.base import FieldModel
 
 # A prediction counts as outside the fitted range from this share of that range beyond it.
 RANGE_MARGIN = 0.1
 
 
-def fit_summary(model: FieldModel, checkpoint: Path | None) -> str:
+def fit_summary(model: "FieldModel", checkpoint: Path | None) -> str:
     log, best = model.schedule.record, model.schedule.best
     lines = ["Stages, with their validation error as a share of the variance:"]
     lines += [
@@ -33,7 +36,7 @@ def fit_summary(model: FieldModel, checkpoint: Path | None) -> str:
     return "\n".join([*lines, *([f"Checkpoint: {checkpoint}"] if checkpoint else [])])
 
 
-def metrics(model: FieldModel, processes: int) -> dict[str, float]:
+def metrics(model: "FieldModel", processes: int) -> dict[str, float]:
     facts = {name: value for name, value in model.facts.items() if isinstance(value, float)}
     results = {
         name: int(value) if name.endswith("diverged") else value
@@ -89,7 +92,7 @@ def _ahead(data: Trajectories) -> Tensor:
     return (data.index >= data.context[:, None]) & (data.index < data.lengths[:, None])
 
 
-def beyond_range(model: FieldModel, data: Trajectories, predicted: Tensor) -> list[str]:
+def beyond_range(model: "FieldModel", data: Trajectories, predicted: Tensor) -> list[str]:
     """A note for each state that goes well outside the values that the model was fitted on."""
     notes = []
     for state, (low, high) in enumerate(zip(*model.facts.get("range", [[], []]), strict=True)):

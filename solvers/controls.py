@@ -103,7 +103,7 @@ class SampledControl(Control):
     def __init__(self, times: Tensor, values: Tensor, lengths: Tensor, degree: int = 3) -> None:
         self._times, self._values, self._lengths = times.cpu(), values.cpu(), lengths.cpu()
         self._degree = degree
-        self._rows = torch.arange(len(times))
+        self._rows, self._alike = torch.arange(len(times)), bool((times == times[:1]).all())
         self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}  # for all copies
         moves = (self._values[:, 1:] != self._values[:, :-1]).flatten(2)
         after_move = (moves[:, 1:] & moves[:, :-1]).count_nonzero((0, 1))
@@ -118,13 +118,19 @@ class SampledControl(Control):
             tables = (levels, keys, self._times, self._lengths, self._spline())
             self._tables[self._degree, t.device] = tuple(part.to(t.device) for part in tables)
         levels, keys, times, lengths, spline = self._tables[self._degree, t.device]
-        rank = (torch.searchsorted(levels, t, right=True) - 1).clamp(min=0)
-        found = torch.searchsorted(keys, rank + rows * len(levels), right=True) - 1
-        sample = (found - rows * times.shape[1]).clamp(min=0).minimum(lengths[rows] - 1)
-        elapsed = (t - times[rows, sample]).clamp(min=0)[..., None]
-        value = spline[0][rows, sample]
-        for coefficient in spline[1:]:
-            value = torch.addcmul(coefficient[rows, sample], value, elapsed)
+        # Trajectories that are sampled alike, and asked alike, share one search.
+        shared = self._alike and bool((t == t[:1]).all())
+        asked, row = (t[:1], rows[:1]) if shared else (t, rows)
+        rank = (torch.searchsorted(levels, asked, right=True) - 1).clamp(min=0)
+        found = torch.searchsorted(keys, rank + row * len(levels), right=True) - 1
+        sample = (found - row * times.shape[1]).clamp(min=0).minimum(lengths[row] - 1)
+        elapsed = (asked - times[row, sample]).clamp(min=0)[..., None]
+        place = (rows * times.shape[1] + sample).flatten()
+        value = None
+        for coefficients in spline.flatten(1, 2):
+            term = coefficients.index_select(0, place).unflatten(0, t.shape)
+            value = term if value is None else term.addcmul_(value, elapsed)
+        assert value is not None
         return value.view(*t.shape, *self._values.shape[2:])
 
     def take(self, rows: Tensor) -> Self:

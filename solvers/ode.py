@@ -148,7 +148,9 @@ def rollout(
     `scale` plus the state's size. A trajectory is NaN from where it blows up or needs more.
     """
     parts = [y0[:, None]]
-    length = max(LONG, BLOCK // (8 * len(y0)))
+    length = (
+        max(LONG, BLOCK // (8 * len(y0))) if len(y0) <= FEW else max(64, BLOCK // (4 * len(y0)))
+    )
     for first in range(0, times.shape[1] - 1, length):
         block = times[:, first : first + length + 1]
         parts.append(_controlled(rate, parts[-1][:, -1], block, control, scale, tol, most)[:, 1:])

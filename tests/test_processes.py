@@ -1,7 +1,11 @@
 """Two processes over gloo, on loopback."""
 
 import json
+import re
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -128,3 +132,25 @@ def test_bad_input_gets_one_message(program, oscillator, tmp_path):
     message = program("several", ("test", *given, *TWO), status=2).stderr
     assert message.count("fieldfit: error") == 1
     assert "Traceback" not in message
+
+
+def test_the_slurm_script_runs_on_two_nodes_that_share_no_cache(program, tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "hardware.md").read_text()
+    words = re.search(r"^srun fieldfit (.*)", page.replace("\\\n", ""), re.MULTILINE)[1].split()
+    words += ["--trainer.accelerator", "cpu", "--trainer.devices", 1, "--data.system", "dr"]
+    words += ["--data.trajectories", 8, *FEW, "--data.samples", 100, *WITNESS]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_PORT": free.getsockname()[1], "SLURM_NODELIST": "127.0.0.1"}
+    job |= {"SLURM_JOB_NAME": "fit", "SLURM_NTASKS": 2, "SLURM_NNODES": 2, "SLURM_LOCALID": 0}
+    job |= {"SLURM_NTASKS_PER_NODE": 1}
+
+    def node(rank):
+        place = {"SLURM_PROCID": rank, "SLURM_NODEID": rank, "FIELDFIT_CACHE": tmp_path / f"{rank}"}
+        program("several", (*words, "--trainer.default_root_dir", tmp_path), **job, **place)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(node, (0, 1)))
+    first, second = witnesses(tmp_path)
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert first["solve"] + second["solve"] == 11
+    assert "s_xx" in load(best(tmp_path)).equation

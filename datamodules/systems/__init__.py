@@ -1,29 +1,21 @@
-"""Generated systems, by the name that `--data.system` takes."""
+"""Generated systems. Each is found by its `name`, or else by that of its file in this folder."""
 
-from datamodules.systems.base import ControlledSystem, FractionalSystem, PartialSystem
-from datamodules.systems.cubic2d import Cubic2D
-from datamodules.systems.dr import DiffusionReaction
-from datamodules.systems.fractional import (
-    Capacitor,
-    PopulationGrowth,
-    RelaxationOscillation,
-    SubstanceDecay,
-)
-from datamodules.systems.kdv import KortewegDeVries
-from datamodules.systems.ks import KuramotoSivashinsky
-from datamodules.systems.lorenz import Lorenz
-from datamodules.systems.ns import NavierStokes
+import importlib
+import inspect
+import pkgutil
+from typing import Any
 
-ORDINARY: dict[str, ControlledSystem] = {"cubic2d": Cubic2D(), "lorenz": Lorenz()}
-FRACTIONAL: dict[str, FractionalSystem] = {
-    "ro": RelaxationOscillation(),
-    "pg": PopulationGrowth(),
-    "rc": Capacitor(),
-    "sd": SubstanceDecay(),
-}
-PARTIAL: dict[str, PartialSystem] = {
-    "kdv": KortewegDeVries(),
-    "dr": DiffusionReaction(),
-    "ks": KuramotoSivashinsky(),
-    "ns": NavierStokes(),
-}
+from datamodules.errors import require
+
+
+def find_system(name: str, kind: type) -> Any:
+    """The system that `--data.system` names, among the subclasses of `kind`."""
+    found = {}
+    for file in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{file.name}")
+        for _, system in inspect.getmembers(module, inspect.isclass):
+            own = system.__module__ == module.__name__ and file.name != "base"
+            if own and issubclass(system, kind):
+                found[getattr(system, "name", file.name)] = system
+    require(name in found, f"--data.system {name!r} is not one of {', '.join(found)}")
+    return found[name]()

@@ -1,12 +1,13 @@
 """Sends the figures to TensorBoard."""
 
+from textwrap import indent
 from typing import TYPE_CHECKING
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from datamodules.trajectories import evenly
-from lightning_modules import figures
+from lightning_modules import figures, reports
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,13 +36,16 @@ class Pictures(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = self.model
+        # The table shows the first few columns, with capitals first.
+        options = {"Model": type(model).__name__, "States": ", ".join(model.names.states)}
+        options |= {"Field": model.hparams["field"], "Best stage": model.schedule.winner}
+        options |= {k: str(v) if isinstance(v, bool) else v for k, v in model.hparams.items()}
         for board in self._boards(trainer):
             board.log_hyperparams(
-                dict(model.hparams), {"val/best": model.schedule.best.error}, trainer.global_step
+                options, {"val/best": model.schedule.best.error}, trainer.global_step
             )
-            board.experiment.add_text(
-                "summary", "    " + "\n    ".join(model.summary()), trainer.global_step
-            )
+            text = indent(reports.fit_summary(model, None), "    ")  # as code, so not as Markdown
+            board.experiment.add_text("summary", text, trainer.global_step)
         if self._boards(trainer):
             rows = evenly(len(model.validation_set), figures.MOST_TRAJECTORIES)
             shown = figures.comparison(

@@ -104,7 +104,7 @@ def solve_pde(name, factor, duration):
     )[None]
     return (
         partial.solve(
-            system, grid, *source.setting(0, grid), times, system.step / factor, source.shape
+            system, grid, *source.setting(0, grid.shape, torch.arange(1)), times, system.step / factor, source.shape
         ),
         source,
         times,

@@ -46,7 +46,9 @@ def test_a_polynomial_system_gives_its_own_equation_and_no_network(oscillator):
 
 def test_tensorboard_has_the_curves_the_options_and_a_figure(oscillator):
     events = EventAccumulator(str(oscillator.folder)).Reload()
-    assert {"loss/least squares", "val/mse", "N", "K"} <= set(events.Tags()["scalars"])
+    assert {"loss/least squares", "val/mse", "samples/N", "Fit/log10 of the loss"} <= set(
+        events.Tags()["scalars"]
+    )
     assert "val/prediction" in events.Tags()["images"]
     assert events.PluginTagToContent("hparams")
     assert (oscillator.folder / "config.yaml").is_file()
@@ -68,7 +70,7 @@ def test_augmentation_doubles_the_samples_and_the_error_falls(fit):
     assert (name, kept) == ("least squares (N = 101)", True)
     assert after < before / 5
     events = EventAccumulator(str(run.folder)).Reload()
-    assert events.Scalars("K")[1].value > events.Scalars("K")[0].value
+    assert events.Scalars("samples/cutoff K")[1].value > events.Scalars("samples/cutoff K")[0].value
     assert run.test()["test/mse"] < 1e-3
 
 
