@@ -150,6 +150,8 @@ def expected(error: BaseException | None) -> BaseException | None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    # By default torch's threads spin so long that a fit beside another job is many times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         run(sys.argv[1:] if args is None else args)
     except Exception as error:

@@ -12,6 +12,7 @@ from scipy.integrate import solve_ivp
 
 from cli import main
 
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # as the command does before it imports torch
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -104,7 +104,12 @@ def solve_pde(name, factor, duration):
     )[None]
     return (
         partial.solve(
-            system, grid, *source.setting(0, grid.shape, torch.arange(1)), times, system.step / factor, source.shape
+            system,
+            grid,
+            *source.setting(0, grid.shape, torch.arange(1)),
+            times,
+            system.step / factor,
+            source.shape,
         ),
         source,
         times,
@@ -126,7 +131,7 @@ def test_pdes_have_converged_under_half_the_step_and_twice_the_grid(name, durati
 )
 def test_pdes_agree_with_the_method_of_lines_in_scipy(name, duration):
     states, source, times = solve_pde(name, 1, duration)
-    y0, control = source.setting(0, Grid(source.shape, source.system.periods))
+    y0, control = source.setting(0, source.shape, torch.arange(1))
     axes = zip(source.shape, source.system.periods, strict=True)
     k = np.meshgrid(*(2j * math.pi * np.fft.fftfreq(n, p / n) for n, p in axes), indexing="ij")
 
