@@ -2,6 +2,8 @@
 
 import argparse
 import difflib
+import gc
+import importlib
 import json
 import os
 import re
@@ -25,7 +27,7 @@ usage:
 
 your own file:
   fieldfit fit --config fnode/file --data.path runs.csv \\
-      --data.time t --data.states [x,y] --data.controls [u] --data.trajectory run
+      --data.time t --data.states "[x,y]" --data.controls u --data.trajectory run
 
 all options:
   fieldfit fit --help
@@ -54,6 +56,21 @@ def config_path(name: str) -> str:
     )
 
 
+def import_models() -> None:
+    """The slow imports, which a command makes only once its arguments call for them."""
+    if "lightning_modules" in sys.modules:
+        return
+    # By default torch's threads spin so long that a fit beside another job is many times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # Searching their objects for garbage, now and at exit, would take a quarter of a short run.
+    gc.disable()
+    try:
+        importlib.import_module("lightning_modules.commands")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def lightning_args(args: Sequence[str]) -> list[str]:
     """The checkpoint's settings, then the configs, and last the options that overrule them."""
     command, configs, rest, given = args[0], [], [], {}
@@ -73,6 +90,7 @@ def lightning_args(args: Sequence[str]) -> list[str]:
             rest.append(word)
     helping = any(word in ("-h", "--help") or ".help" in word for word in rest)
     if "ckpt_path" in given:
+        import_models()
         from lightning_modules.commands import saved_config
 
         configs = [
@@ -98,6 +116,7 @@ def export(args: Sequence[str]) -> None:
     parser.add_argument("--output", required=True, help="An .onnx or .pt2 file.")
     parser.add_argument("--model.field", dest="field", help="Your own class, if the model has one.")
     options = parser.parse_args(args)
+    import_models()
     from lightning_modules import checkpoint, export
 
     path, field = options.ckpt_path, options.field
@@ -121,6 +140,7 @@ def run(args: Sequence[str]) -> None:
         )
     else:
         arguments = lightning_args(args)
+        import_models()
         from lightning_modules.commands import Commands
         from lightning_modules.training import without_advice
 
@@ -150,8 +170,6 @@ def expected(error: BaseException | None) -> BaseException | None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    # By default torch's threads spin so long that a fit beside another job is many times slower.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         run(sys.argv[1:] if args is None else args)
     except Exception as error:

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 LOSSES_LOGGED = 50  # in an epoch of Adam
+# State values that are searched for the range of the training data.
+RANGE_VALUES = 2**24
 
 
 class FieldModel(Forecaster):
@@ -86,28 +88,21 @@ class FieldModel(Forecaster):
         """Record what users of the checkpoint need to know about the final model."""
         self.conclude()
         data = self.with_start(self.validation_set)
-        self.validation_forecast = torch.cat(
-            [
-                *ranks.divided(
-                    lambda rows: self.forecast(data.take(rows), strict=False),
-                    ranks.blocks(len(data)),
-                    self.device,
-                )
-            ]
+        parts = ranks.divided(
+            lambda rows: self.forecast(data.take(rows), strict=False),
+            ranks.blocks(len(data)),
+            self.device,
         )
+        self.validation_forecast = torch.cat([*parts])
         kept = [error for _, error, was_kept in self.schedule.record if was_kept]
-        optimism = (
-            kept[-2] / kept[-1]
-            if self.schedule.winner == REFIT and len(kept) > 1 and kept[-1] > 0
-            else 1
-        )
+        refitted = self.schedule.winner == REFIT and len(kept) > 1 and kept[-1] > 0
+        optimism = kept[-2] / kept[-1] if refitted else 1
         self.facts["errors"] = bands.calibrate(
             data, self.validation_forecast, self.spread, min(4.0, max(1.0, optimism)) ** 0.5
         )
         seen = self.data.observed(whole=True)
-        values = seen.take(
-            evenly(len(seen), max(1, 2**24 // seen.states[0].numel()))
-        ).states.flatten(0, -2)
+        rows = evenly(len(seen), max(1, RANGE_VALUES // seen.states[0].numel()))
+        values = seen.take(rows).states.flatten(0, -2)
         self.facts["range"] = [
             values.nan_to_num(math.inf).amin(0).tolist(),
             values.nan_to_num(-math.inf).amax(0).tolist(),
