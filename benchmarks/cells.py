@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
@@ -26,6 +28,8 @@ def summary(values: list[float]) -> str:
     """The median, and the range where the seeds differ."""
     if not values:
         return ""
+    if any(map(math.isnan, values)):
+        return "failed"
     low, middle, high = (f"{x:.2g}" for x in (min(values), statistics.median(values), max(values)))
     return middle if low == high else f"{middle} ({low} to {high})"
 
@@ -52,8 +56,10 @@ def table(
         running = {pool.submit(cell, *key[1:]): key for key in due}
         for done in as_completed(running):
             key = running[done]
-            if done.exception():
-                pool.shutdown(wait=False, cancel_futures=True)
+            if error := done.exception():  # the other cells go on, and this one is marked
+                print(f"{key} failed: {error!r}", file=sys.stderr, flush=True)
+                known[key] = math.nan
+                continue
             known[key] = done.result()
             if args.keep:
                 with args.keep.open("a") as file:

@@ -6,6 +6,7 @@ python benchmarks/paper_figure.py
 import cells
 import torch
 from harness import fit, header, row
+from paper_pde import OURS
 
 from datamodules import OrdinaryData
 from solvers import time_derivative
@@ -18,7 +19,6 @@ AUGMENTED = {
     "default, no finish": ("--model.finish", "false"),
 }
 DOUBLINGS = {"none": 0, "up to 2": 2}
-RESOLVED = {"default": (), "paper/fnode": PAPER}
 
 
 def cutoffs() -> None:
@@ -52,7 +52,7 @@ def augmented(method: str, case: str, seed: int) -> float:
 def resolved(method: str, points: str, seed: int) -> float:
     options = ("--data.points", points, "--seed_everything", seed)
     try:
-        fitted = fit("fnode/dr", *RESOLVED[method], *options, fresh=False)
+        fitted = fit("fnode/dr", *OURS[method], *options, fresh=False)
     except SystemExit:  # no model stayed finite
         return float("inf")
     return fitted.test("--data.points", 128, "--data.test_trajectories", 5)["test/mse"]
@@ -62,7 +62,7 @@ def main() -> None:
     args = cells.parser(__doc__).parse_args()
     cutoffs()
     cells.table("Doublings of N = 200", augmented, AUGMENTED, DOUBLINGS, args)
-    cells.table("Points in the fit", resolved, RESOLVED, ["32", "64", "128"], args)
+    cells.table("Points in the fit", resolved, OURS, ["32", "64", "128"], args)
 
 
 if __name__ == "__main__":

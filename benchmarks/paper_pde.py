@@ -11,7 +11,8 @@ from harness import fit
 
 from datamodules import PartialData
 
-OURS = {"default": (), "paper/fnode": ("--config", "paper/fnode")}
+# A network's midpoints for 1000 samples of a PDE take two cores many minutes, so they are left out.
+OURS = {"default": (), "paper/fnode": ("--config", "paper/fnode", "--model.augmentations", 0)}
 PEERS = {"NODE": grids.Ode, "FNO": grids.Operator}
 CONDITIONS = {"10": {"trajectories": 10}, "100": {}, "100, 5 % noise": {"noise": 0.05}}
 CASES = {

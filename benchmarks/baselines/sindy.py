@@ -57,6 +57,14 @@ def _regression(records: list, terms: tuple, weak: bool, width: int | None) -> t
     )
 
 
+def _pieces(t: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows of each stretch between gaps, on which the weak form would fail."""
+    gaps = np.flatnonzero(np.diff(t) > 6 * np.median(np.diff(t))) + 1
+    for rows in np.split(np.arange(len(t)), gaps):
+        if len(rows) >= 12:
+            yield from np.array_split(rows, -(-len(rows) // PIECE))
+
+
 def _candidates(train: Trajectories, weak: bool, slope: tuple | None) -> Iterator[tuple]:
     train = with_slopes(train, slope)
     controls = train.control(train.times).numpy()
@@ -67,7 +75,7 @@ def _candidates(train: Trajectories, weak: bool, slope: tuple | None) -> Iterato
     records = [
         (train.times[row, rows].numpy(), *np.split(table[row, rows] / unit, [count], 1))
         for row, length in enumerate(train.lengths.tolist())
-        for rows in np.array_split(np.arange(length), -(-length // PIECE))
+        for rows in _pieces(train.times[row, :length].numpy())
     ]
     for terms, width in itertools.product(LIBRARIES, SUPPORTS if weak else SMOOTHING):
         powers = ps.PolynomialLibrary(terms[0]).fit(table[0, :2]).powers_

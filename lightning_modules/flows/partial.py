@@ -186,6 +186,7 @@ class PartialFlow(Flow):
     def start(self, history: Trajectories) -> Tensor:
         return history.states[torch.arange(len(history)), history.lengths - 1].double()
 
+    @torch.no_grad()
     def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
         shape, y0 = y0.shape[1:-1], y0.movedim(-1, 1)
         # A start with finer detail than the training data gets the modes that it needs.

@@ -313,3 +313,15 @@ def test_noisy_samples_of_a_system_that_is_not_polynomial(table):
     model = fit(t, y + 0.03 * np.random.default_rng(0).standard_normal(y.shape), u)
     assert "network" in model.equation
     assert np.sqrt(np.mean((model.simulate(y[0], t, controls=u) - y) ** 2)) < 0.012
+
+
+def test_a_pdes_midpoints_hold_no_graph_of_their_roll_outs(fit):
+    from datamodules import PartialData
+    from lightning_modules.callbacks.augmentation import with_midpoints
+
+    few = ("--data.trajectories", 2, "--data.validation_trajectories", 1, "--data.samples", 20)
+    short = ("--config", "paper/fnode", "--model.steps", 2, "--model.epochs", 1)
+    model = load(fit("--config", "fnode/dr", *few, *short, "--trainer.max_epochs", 1).checkpoint)
+    doubled = with_midpoints(model.flow, 1, PartialData("dr", 2, samples=20).observed())
+    assert doubled.states.shape[1] == 39
+    assert not doubled.states.requires_grad
