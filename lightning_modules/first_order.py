@@ -175,6 +175,8 @@ class FirstOrderModel(FieldModel):
                 return matching.least_squares(self, whole=True)
             if self.schedule.winner in ("matching", "second-order matching"):
                 return matching.second_order(self, epoch, 8, whole=True)
+            if self.names.space:
+                return shooting.shoot_fields(self, whole=True)
             lengths = shooting.window_lengths(self, self.field.uses_network)
             return shooting.shoot(
                 self,

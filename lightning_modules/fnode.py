@@ -6,11 +6,12 @@ from typing import Literal
 from datamodules.targets import Derivative
 from lightning_modules.callbacks.augmentation import Augmentation
 from lightning_modules.first_order import FirstOrderModel
-from lightning_modules.metrics import NOISE, Score
+from lightning_modules.metrics import NOISE, NOISY, Score
 from lightning_modules.options import check
 from lightning_modules.stages import matching, shooting
 from lightning_modules.stages.base import (
     MUST_EARN_ITS_PLACE,
+    MUST_NOT_BREAK,
     MUST_NOT_HARM,
     GradientStage,
     SolveStage,
@@ -33,6 +34,8 @@ MISFIT = 1e-4
 # A matched network that is this many times worse than the polynomial alone is no start for
 # shooting.
 MISLED = 1.1
+# Each of a PDE's coefficients costs shooting a roll-out.
+MOST_SHOT_TERMS = 12
 
 
 class FNODE(FirstOrderModel):
@@ -195,7 +198,23 @@ class FNODE(FirstOrderModel):
             self.load_state_dict(schedule.best_weights)
             matching.switch_network_on(self)
 
+    def _field_finish(self) -> Stage:
+        def helps(score: Score) -> bool:
+            few = 0 < int(self.field.mask.sum()) <= MOST_SHOT_TERMS
+            noisy = self._roughness() > NOISY and score.error > self.threshold
+            return self.hparams["finish"] and few and noisy
+
+        return SolveStage(
+            name="shooting",
+            solve=lambda epoch: shooting.shoot_fields(self),
+            wanted=helps,
+            steps=2,
+            demand=MUST_NOT_BREAK,  # smoothed validation data share the bias that it removes
+        )
+
     def _finish(self, network: bool) -> Stage:
+        if self.names.space and not network:
+            return self._field_finish()
         goal = self._goal(network)
 
         def helps(score: Score) -> bool:

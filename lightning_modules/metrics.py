@@ -15,6 +15,8 @@ from datamodules.trajectories import Trajectories
 CAP = 25.0
 # Errors at least this white are noise, which no richer model can explain.
 NOISE = 0.88
+# The share of the variance from which the samples' roughness biases their derivatives.
+NOISY = 2.5e-5
 # A chaotic roll-out is valid until its error passes this share of the states' RMS spread.
 VALID = 0.4
 SUMS = (

@@ -42,17 +42,22 @@ def partial_validation(
     most = max(2, min(8, VALIDATION_POINTS // math.prod(data.grid)))
     data = data.windows(VALIDATION_SPAN, 1, most, (data.context - 1).clamp(min=0))
     states, _, _, (_, error) = smoothed(data, derivative._replace(scheme="fourier", cutoff=None))
-    kept = torch.linspace(0, data.times.shape[1] - 1, VALIDATION_TIMES).round().long().unique()
-    if data.control.jumps(data.times).any():  # a step must not straddle them
-        kept = data.index[0]
-    states, raw = states[:, kept], data.states[:, kept]
+    raw = data.states
     rough = raw[:, 0].movedim(-1, 1)
     grid = Grid(data.grid, data.periods, raw.device)
     # Noise shows in space as well. Roughness in time alone comes from sparse sampling.
     lost = (rough - grid.invert(grid.transform(rough) * grid.within(band))).square().mean().sqrt()
-    if float(lost) > 0.2 * float(error.mean()) > 0:
-        raw = grid.invert(grid.transform(states.movedim(-1, 2)) * grid.within(band)).movedim(2, -1)
-    return replace(data, times=data.times[:, kept], states=raw)
+    noisy, samples = float(lost) > 0.2 * float(error.mean()) > 0, data.times.shape[1]
+    # Smoothing is poorest at a record's ends, which would make a poor start.
+    kept = torch.arange(int(data.lengths.min()) // 20 if noisy else 0, samples)
+    if not data.control.jumps(data.times).any():  # a step must not straddle them
+        kept = kept[torch.linspace(0, len(kept) - 1, VALIDATION_TIMES).round().long().unique()]
+    states = states[:, kept] if noisy else raw[:, kept]
+    if noisy:
+        states = grid.invert(grid.transform(states.movedim(-1, 2)) * grid.within(band)).movedim(
+            2, -1
+        )
+    return replace(data, times=data.times[:, kept], states=states)
 
 
 class PartialFlow(Flow):

@@ -14,7 +14,7 @@ from lightning_modules.metrics import Score
 MUST_IMPROVE = 1.0
 MUST_EARN_ITS_PLACE = 0.85  # for a network, which extrapolates worse than the polynomial alone
 MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the comparison
-MUST_NOT_BREAK = 2.0  # for the refit, whose worth is in data that validation has already used
+MUST_NOT_BREAK = 2.0  # for one whose worth validation cannot see, as the refit on its data
 ALWAYS = math.inf
 
 REFIT = "refit on all data"

@@ -1,13 +1,16 @@
-"""The finish of an ODE fit: multiple shooting on the raw samples."""
+"""The finish of a fit: shooting on the raw samples."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from datamodules.trajectories import Trajectories
+from datamodules.targets import smoothed
+from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.tunables import Tunables
+from lightning_modules.fitting.field_shooting import FieldShooting
 from lightning_modules.fitting.least_squares import minimise, whiteness
 from lightning_modules.fitting.selection import effective_count, reselect
 from lightning_modules.fitting.shooting import Shooting
@@ -26,6 +29,9 @@ NETWORK_SAMPLES = 6000
 NOISY_SAMPLES, PRIOR = 20_000, 2.0
 # The solver's error over a window, as a multiple of that in one step.
 SOLVER_DRIFT = 40
+# A PDE's windows: their grid points in all, the samples of the stretch that each is cut from, and
+# the times at which it is compared.
+FIELD_POINTS, FIELD_SPAN, FIELD_TIMES = 2**11, 1000, 24
 
 
 def window_lengths(model: "FirstOrderModel", network: bool = False) -> list[int]:
@@ -116,3 +122,24 @@ def shoot(
         # No term is worth a gain below the threshold, or one that may be the solver's own error.
         floor = max(model.threshold, (SOLVER_DRIFT * flow.tolerance()) ** 2) * problem.count
         yield from reselect(problem, iterations, floor, lambda: model.score().error)
+
+
+def shoot_fields(model: "FirstOrderModel", whole: bool = False) -> Iterator[float]:
+    """Takes from a PDE's coefficients the bias that smoothing has given them."""
+    data = model.data.observed(whole)
+    count = max(4, FIELD_POINTS // math.prod(data.grid))
+    # Each start is smoothed from both sides, so a stretch leads up to it.
+    span = min(FIELD_SPAN, int(data.lengths.min()))
+    stretches = model.interpolated(data.windows(span, 1, count))
+    states = smoothed(stretches, model.derivative()._replace(scheme="fourier", cutoff=None))[0]
+    rows = torch.arange(count, device=model.device) % len(stretches)
+    lengths = stretches.lengths[rows]
+    first = (lengths * torch.linspace(0.05, 0.7, count, device=model.device)).long()
+    windows = stretches.cut(rows, first, (first + 2 + lengths // 4).minimum(lengths))
+    kept = torch.cat([torch.zeros(1).long(), evenly(windows.times.shape[1], FIELD_TIMES)]).unique()
+    if not windows.control.jumps(windows.times).any():  # a step must not straddle them
+        windows = replace(windows, times=windows.times[:, kept], states=windows.states[:, kept])
+    problem = FieldShooting(
+        model.flow, windows, states[rows, first], model.weights_of(windows.states)
+    )
+    yield from minimise(problem, 2, tolerance=1e-2)

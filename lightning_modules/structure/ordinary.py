@@ -11,7 +11,7 @@ from lightning_modules.fields.field import angle_count
 from lightning_modules.fields.library import ordinary_terms
 from lightning_modules.fitting.least_squares import run
 from lightning_modules.fitting.matching import linear_candidate
-from lightning_modules.metrics import NOISE, Score
+from lightning_modules.metrics import NOISE, NOISY, Score
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.stages import shooting
 from lightning_modules.structure.trials import find_angles, find_sines, stand_in, unexplained
@@ -33,9 +33,8 @@ HIDDEN_EARNS, DEGREE_EARNS = 0.5, 0.7
 HOPELESS = 0.1
 # A validation error above which a trial also starts from the full linear field.
 POOR = 0.01
-# The share of the variance from which roughness is noise, and the cutoff, as a share of the
-# Nyquist frequency, below which it cannot come from sparse sampling.
-NOISY, DENSE = 2.5e-5, 0.5
+# Below this cutoff, as a share of the Nyquist frequency, roughness is not due to sparse sampling.
+DENSE = 0.5
 # Samples in a validation window, and in a trial's shooting.
 WINDOW = 200
 TRIAL_SAMPLES = 2**13

@@ -325,3 +325,21 @@ def test_a_pdes_midpoints_hold_no_graph_of_their_roll_outs(fit):
     doubled = with_midpoints(model.flow, 1, PartialData("dr", 2, samples=20).observed())
     assert doubled.states.shape[1] == 39
     assert not doubled.states.requires_grad
+
+
+def test_shooting_takes_the_bias_of_smoothing_out_of_a_noisy_pde():
+    from lightning_modules import FNODE, fit
+
+    random = np.random.default_rng(0)
+    t, x, k = np.linspace(0, 3, 150), np.arange(32) * 2 * np.pi / 32, np.arange(1, 6)
+    modes = (random.standard_normal((10, 5, 2)) @ [1, 1j]) * np.exp(
+        t[:, None, None] * (-0.3 * k * k - 2j * k)
+    )
+    y = (modes @ np.exp(1j * k[:, None] * x)).real
+    y += 0.1 * random.standard_normal(y.shape)
+    errors = []
+    for finish in (False, True):
+        model = fit(t, y, space={"x": x}, model=FNODE(finish=finish, steps=2, second_order=False))
+        found = terms(model)[0]
+        errors.append(abs(found["y_xx"] - 0.3) / 0.3 + abs(found["y_x"] + 2) / 2)
+    assert errors[1] < min(0.01, errors[0])
