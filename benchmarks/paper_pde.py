@@ -1,13 +1,13 @@
-"""The Fourier NODE paper's Table 2, as test MSE. 100 trajectories stand for its 1000.
+"""The Fourier NODE paper's Tables 2 and 3. 100 trajectories stand for its 1000.
 
-python benchmarks/paper_pde.py
+python benchmarks/paper_pde.py [--seconds]
 """
 
 import cells
 import torch
 from baselines import grids
 from baselines.common import error
-from harness import fit
+from harness import fit, header, row
 
 from datamodules import PartialData
 
@@ -15,9 +15,10 @@ from datamodules import PartialData
 OURS = {"default": (), "paper/fnode": ("--config", "paper/fnode", "--model.augmentations", 0)}
 PEERS = {"NODE": grids.Ode, "FNO": grids.Operator}
 CONDITIONS = {"10": {"trajectories": 10}, "100": {}, "100, 5 % noise": {"noise": 0.05}}
+SYSTEMS = ("kdv", "dr", "ks", "ns")
 CASES = {
     f"{system}, {name}": (system, options)
-    for system in ("kdv", "dr", "ks", "ns")
+    for system in SYSTEMS
     for name, options in CONDITIONS.items()
 }
 # Test trajectories, in one and in two dimensions: a network on the finer grid is slow.
@@ -46,5 +47,18 @@ def cell(method: str, case: str, seed: int) -> float:
     return error(forecast(test), test, torch.ones(1)) ** 2
 
 
+def main() -> None:
+    parser = cells.parser(__doc__)
+    parser.add_argument("--seconds", action="store_true", help="time our methods, for Table 3")
+    args = parser.parse_args()
+    if not args.seconds:
+        cells.table("Table 2", cell, [*OURS, *PEERS], CASES, args)
+        return
+    header("Seconds, 100 trajectories", *OURS)
+    for system in SYSTEMS:
+        PartialData(system).splits  # noqa: B018
+        row(system, *(fit(f"fnode/{system}", *options).seconds for options in OURS.values()))
+
+
 if __name__ == "__main__":
-    cells.table("Table 2", cell, [*OURS, *PEERS], CASES, cells.parser(__doc__).parse_args())
+    main()

@@ -16,12 +16,7 @@ from datamodules import PartialData
 from datamodules.partial import solve
 from solvers.spectral.space import Grid
 
-CASES = {
-    "100 trajectories, clean": (),
-    "the same, MLP": ("--model.field", "mlp"),
-    "10 trajectories, clean": ("--data.trajectories", 10),
-    "100 trajectories, 5 % noise": ("--data.noise", 0.05),
-}
+CASES = {"default": (), "MLP": ("--model.field", "mlp")}
 
 
 def true_equation(name: str) -> float:
@@ -42,8 +37,8 @@ def true_equation(name: str) -> float:
 
 def system(name: str) -> None:
     header(name, "Test MSE", "Diverged", "Seconds", "Peak MB", "Equation")
+    PartialData(name).splits  # noqa: B018
     for case, args in CASES.items():
-        PartialData(name, 10 if "--data.trajectories" in args else 100).splits  # noqa: B018
         fitted = fit(f"fnode/{name}", *args)
         slow = name == "ns" and "mlp" in args  # a network on 64 × 64 points
         found = fitted.test("--data.test_trajectories", 6) if slow else fitted.test()
@@ -60,9 +55,8 @@ def system(name: str) -> None:
 
 def resolution() -> None:
     header("System", "Points in the fit", "Points in the test", "Test MSE", "Diverged")
-    for name, trained, tested in (("dr", 32, 128), ("dr", 128, 128), ("ks", 64, 512)):
-        found = fit(f"fnode/{name}", "--data.points", trained).test("--data.points", tested)
-        row(name, trained, tested, found["test/mse"], found["test/diverged"])
+    found = fit("fnode/ks").test("--data.points", 512)
+    row("ks", 64, 512, found["test/mse"], found["test/diverged"])
 
 
 def own() -> None:

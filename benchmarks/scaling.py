@@ -3,6 +3,7 @@
 python benchmarks/scaling.py [step] [processes] [data]
 """
 
+import statistics
 import sys
 import tempfile
 
@@ -15,13 +16,14 @@ from datamodules import PartialData
 
 def step() -> None:
     ours, bare, fused = [], [], []
-    for _ in range(2):  # the best of two, in turn
+    for _ in range(3):  # in turn
         ours.append(fit("fnode/cubic2d", *ADAM).watched())
         bare.append(bare_step(torch.device("cpu"), fused=False))
         fused.append(bare_step(torch.device("cpu"), fused=True))
     header("A step of Adam", "µs", "The Trainer's multiple")
     for name, times in {"Trainer": ours, "bare loop": bare, "bare loop, fused Adam": fused}.items():
-        row(name, 1e6 * min(times), min(ours) / min(times))
+        spread = f"{1e6 * min(times):.0f} to {1e6 * max(times):.0f}"
+        row(name, spread, statistics.median(ours) / statistics.median(times))
 
 
 def processes() -> None:

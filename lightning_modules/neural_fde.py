@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules.errors import require
-from datamodules.trajectories import Trajectories
+from datamodules.trajectories import Trajectories, evenly
 from lightning_modules import figures
 from lightning_modules.base import FieldModel
 from lightning_modules.fields.equation import right_hand_sides
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 # An interval wider than this says that the data do not determine the order.
 UNDETERMINED = 0.1
+# Validation trajectories. More would cost more than the fit.
+MOST_VALIDATED = 32
 
 
 class NeuralFDE(FieldModel):
@@ -151,6 +153,10 @@ class NeuralFDE(FieldModel):
             [data.times[..., None] / self.flow.time_scale] if self.hparams["time_input"] else []
         )
         return torch.cat(columns, -1)[data.mask.any(-1)]
+
+    def make_validation_set(self) -> Trajectories:
+        data = self.data.splits.validation
+        return data.take(evenly(len(data), MOST_VALIDATED))
 
     def problem(self, whole: bool = False) -> SimulationFit:
         whole = whole or not self.hparams["finish"]  # there is then no refit to see the rest

@@ -1,5 +1,7 @@
 """Turns a column's cells into numbers."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
@@ -21,9 +23,10 @@ def parse(table: Table, position: int) -> np.ndarray:
     column = table.frame[position]
     if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
-    cells = (
-        text(column).str.replace("−", "-").str.replace(r"(\d)[dD]([-+]?\d)", r"\1e\2", regex=True)
-    )
+    cells = text(column)
+    with suppress(ValueError):  # plain numbers need none of the patterns below
+        return cells.mask(cells == "", "nan").astype(np.float64).to_numpy()
+    cells = cells.str.replace("−", "-").str.replace(r"(\d)[dD]([-+]?\d)", r"\1e\2", regex=True)
     spaced = cells.str.fullmatch(GROUPED.format("[ '\u00a0\u202f]") + r"([.,]\d*)?")
     cells = cells.mask(spaced, cells.str.replace("[ '\u00a0\u202f]", "", regex=True))
     if cells.str.contains(",", regex=False).any():

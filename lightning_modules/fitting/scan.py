@@ -1,5 +1,6 @@
 """A start without simulation: for each α, least squares on  y = y0 + direct · u + I^α f(y, u)."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -126,7 +127,11 @@ class Scan:
             )
             for option in [start] if start.gain.any() else [start, sampled]:
                 self.take(option)
+                if option is starts[0]:  # the best by least squares may just be hard to solve
+                    problem.persevere()
                 tried.append(option._replace(loss=problem.loss()))
         best = min(tried, key=lambda start: start.loss)
         self.take(best)
+        if math.isfinite(best.loss):
+            problem.persevere()
         return best

@@ -26,6 +26,7 @@ DEPTH, RATIO, STEPS = 1e-4, 1.5, 100
 MOST_NODES = 8000
 MOST_TRAJECTORIES = 64
 SENSITIVITY_EFFORT = 15
+PATIENCE = 8  # calls of the field for each node
 # Sensitivities that are held at once.
 BLOCK = 2**22
 # The solver's error grows with the solution. Where residuals are smaller than this share of it,
@@ -158,8 +159,11 @@ class SimulationFit(Problem):
         """Drop the last solution, which is no guide to a model that has been replaced."""
         self._guess = None
 
-    def solve(self) -> Solution | None:
-        """Differentiable where gradients are on. None if the present model cannot be solved."""
+    def solve(self, patient: bool = False) -> Solution | None:
+        """Differentiable where gradients are on. None if the present model cannot be solved.
+
+        A model that is no mere trial deserves a `patient` solve, from which later ones start.
+        """
         flow = self.flow
 
         def rate(t: Tensor, z: Tensor) -> Tensor:
@@ -171,6 +175,7 @@ class SimulationFit(Problem):
         problem.rate.most_calls = (
             len(self.mesh) // 3 + 100 if self._guess is None else 2 * self._calls + 30
         )
+        problem.rate.most_calls += PATIENCE * len(self.mesh) * patient
         try:
             solution = problem.solve(self.mesh, self._guess)
         except SolverError:
@@ -189,6 +194,14 @@ class SimulationFit(Problem):
             with torch.no_grad():
                 self._latest = key, self.solve()
         return self._latest[1]
+
+    @torch.no_grad()
+    def persevere(self) -> None:
+        """Try again, patiently, if the solve has given up. That is not counted as effort."""
+        if self._solution() is None:
+            assert self._latest is not None
+            spent = self.effort.calls
+            self._latest, self.effort.calls = (self._latest[0], self.solve(patient=True)), spent
 
     def errors(self, solution: Solution | None) -> Tensor:
         if solution is None:

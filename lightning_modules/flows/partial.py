@@ -24,8 +24,9 @@ from solvers.spectral.space import Grid, Operator, resample
 SAMPLES = 2**18
 BLOCK = 2**15
 REACTION_FEATURES = 40
-# Points that go through the network at once on a CPU, where they then stay in the cache.
-NETWORK_BLOCK = 4096
+# Points that go through the network or the library at once on a CPU, where they then stay in the
+# cache.
+CACHED_BLOCK = 4096
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
 STRICT = (1e-7, 4000, 8)
 QUICK = (3e-6, 600, 2)
@@ -182,7 +183,8 @@ class PartialFlow(Flow):
             table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
             return table @ table.T
 
-        total = ranks.summed(gram, len(targets.states), BLOCK // math.prod(grid.shape), device)
+        points = CACHED_BLOCK if device.type == "cpu" else SAMPLES
+        total = ranks.summed(gram, len(targets.states), points // math.prod(grid.shape), device)
         count = len(total) - self.states
         picks = [[*range(count), count + state] for state in range(self.states)]
         independent = len(targets.states) * int(low.sum()) * max(0.05, float(targets.band.max()))
@@ -281,7 +283,7 @@ class PartialFlow(Flow):
                     )
             if field.uses_network:
                 seen = torch.stack([values[index] for index in field.seen], -1).float()
-                parts = seen.flatten(0, -2).split(NETWORK_BLOCK if seen.is_cpu else seen.numel())
+                parts = seen.flatten(0, -2).split(CACHED_BLOCK if seen.is_cpu else seen.numel())
                 with torch.autocast(seen.device.type, enabled=False):
                     rates = torch.cat([single.residual(part) for part in parts])
                 rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).double().contiguous()

@@ -114,6 +114,7 @@ def start(model: "NeuralFDE") -> Iterator[float]:
                 enumerate(found), key=lambda item: math.log(item[1].loss + 1e-300) + price * item[0]
             )[1]
         )
+        problem.persevere()
         if not math.isfinite(problem.loss()):
             field.set_polynomial(torch.zeros_like(field.coefficients))
         if field is not own:
@@ -142,6 +143,7 @@ def settle_starts(problem: SimulationFit) -> None:
     problem.local = (
         problem.local - problem.sampled_drive[:, 0] @ flow.direct.detach().T / flow.spread
     )
+    problem.persevere()
     fit_starts(problem)
 
 
@@ -167,7 +169,7 @@ def joint_losses(model: "NeuralFDE", generator: torch.Generator) -> Iterator[Ten
             settle_starts(problem)
     count = problem.count / len(ranks.blocks(len(problem.data)))  # DDP averages the processes
     problem = problem.part(ranks.own_share(len(problem.data)))
-    while (solution := problem.solve()) is not None:
+    while (solution := problem.solve(patient=True)) is not None:
         yield problem.errors(solution).square().sum() / count
 
 
