@@ -44,7 +44,7 @@ def table(
 ) -> None:
     """Prints `cell(method, case, seed)`, with a row for each case.
 
-    A cell that is not `seeded` has nothing random in it, and is run once.
+    A cell that is not `seeded` is run once: it is slow, or little in it is random.
     """
     lines = args.keep.read_text().splitlines() if args.keep and args.keep.exists() else []
     known = {tuple(key): value for *key, value in map(json.loads, lines)}

@@ -15,7 +15,6 @@ CUTOFFS = (16, 32, 64, 128, 256)
 PAPER = ("--config", "paper/fnode")
 AUGMENTED = {
     "paper/fnode": (*PAPER, "--model.cutoff", 100),
-    "with continuation": (*PAPER, "--model.cutoff", 100, "--model.derivative", "fourier"),
     "default, no finish": ("--model.finish", "false"),
 }
 DOUBLINGS = {"none": 0, "up to 2": 2}

@@ -52,7 +52,14 @@ def main() -> None:
     parser.add_argument("--seconds", action="store_true", help="time our methods, for Table 3")
     args = parser.parse_args()
     if not args.seconds:
-        cells.table("Table 2", cell, [*OURS, *PEERS], CASES, args)
+        cells.table(
+            "Table 2",
+            cell,
+            [*OURS, *PEERS],
+            CASES,
+            args,
+            lambda method, case: method != "paper/fnode" or not case.startswith("ns"),
+        )
         return
     header("Seconds, 100 trajectories", *OURS)
     for system in SYSTEMS:

@@ -58,7 +58,7 @@ def main() -> None:
         METHODS,
         names,
         args,
-        lambda method, name: method != "PySINDy" or name in cases.GENERATED,
+        lambda method, name: "PySINDy" not in method or name in cases.GENERATED,
     )
 
 
