@@ -118,7 +118,9 @@ def profile(curves: dict[str, list[tuple[float, float]]], orders: list[float]) -
         panel.plot(*zip(*sorted(points), strict=True), "o-", label="refitted field")
         panel.axhline(1, color="0.4", linestyle="--", label="95 % limit")
         panel.axvline(order, color="C3", label="estimate")
-        panel.set(xlabel=_plain(name), ylabel="excess loss / limit", ylim=(-0.1, 4))
+        panel.set(xlabel=_plain(name), ylabel="excess loss / limit")
+        panel.set_yscale("symlog", linthresh=2)  # a sharp minimum's neighbours lie far above it
+        panel.set_ylim(-0.1, max(4, panel.get_ylim()[1]))
         panel.ticklabel_format(axis="x", useOffset=False)
         panel.locator_params(axis="x", nbins=4)
     axes[0, 0].legend(fontsize="small")
