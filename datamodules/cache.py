@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from datamodules.errors import require
 
 # A writer adds a block every few seconds. One that has been silent this long was killed.
 ABANDONED = 3600
+# Bytes from which an array is read-only. A smaller one may be changed, in memory alone.
+READ_ONLY = 2**30
 
 
 def folder() -> Path:
@@ -44,7 +47,7 @@ def cached(
     make: Callable[[Tensor], Tensor],
     most: int,
 ) -> Tensor:
-    """The read-only array with the rows `make(rows)`, which is asked for up to `most` at a time.
+    """The array with the rows `make(rows)`, which is asked for up to `most` at a time.
 
     `recipe` is all that determines it. Processes divide the rows, and need not share a disk.
     """
@@ -87,7 +90,8 @@ def _write(path: Path, size: int, parts: Iterable[np.ndarray]) -> None:
 
 
 def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> Tensor:
-    """Read-only, since the system counts a private, writable map as memory."""
+    """A write to a read-only map would crash, but the system counts a writable one as memory."""
+    mode: Literal["c", "r"] = "c" if path.stat().st_size < READ_ONLY else "r"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.memmap(path, dtype, mode="r", shape=shape))
+        return torch.from_numpy(np.memmap(path, dtype, mode, shape=shape))

@@ -105,3 +105,12 @@ def test_data_that_the_disk_cannot_hold_are_refused_at_once(home):
     with pytest.raises(InputError, match="FIELDFIT_CACHE"):
         cached("a", 0, (4, 2**50), "float32", rows_of_ones, 1)
     assert not list(home.iterdir())
+
+
+@pytest.mark.parametrize("read_only", [0, 2**30])
+def test_no_reader_changes_the_cache(read_only, home, monkeypatch):
+    monkeypatch.setattr("datamodules.cache.READ_ONLY", read_only)
+    first = cached("a", 0, (4, 3), "float32", rows_of_ones, 1)
+    if read_only:
+        first += 1
+    assert torch.equal(cached("a", 0, (4, 3), "float32", rows_of_ones, 1), torch.ones(4, 3))
