@@ -105,6 +105,10 @@ class FirstOrderModel(FieldModel):
     def targets(self, whole: bool = False) -> Targets:
         return self.data.targets(self.derivative(), whole)
 
+    def roughness(self) -> float:
+        """The squared error of a sample predicted from its neighbours, over the variance."""
+        return float((self.targets().error / self.spread).square().mean())
+
     def samples(self, whole: bool = False) -> Samples:
         samples = self.flow.samples(self.targets(whole))
         if self.hparams["loss"] == "squared":

@@ -106,10 +106,6 @@ class FNODE(FirstOrderModel):
             return derivative
         return derivative._replace(cutoff=derivative.cutoff * 2**self.augmentation.doublings)
 
-    def _roughness(self) -> float:
-        """The squared error of a sample predicted from its neighbours, over the variance."""
-        return float((self.targets().error / self.spread).square().mean())
-
     def gains_from_midpoints(self, error: float) -> bool:
         """Whether sparse samples, not noise or the field, may be what limits the fit."""
         if self.spec["hidden"]:
@@ -118,7 +114,7 @@ class FNODE(FirstOrderModel):
             return True
         if self.augmentation is not None and self.augmentation.doublings:
             return True
-        return float(self.targets().band.max()) > DENSE and self._roughness() > SPARSE * error
+        return float(self.targets().band.max()) > DENSE and self.roughness() > SPARSE * error
 
     def progress(self) -> dict[str, float]:
         targets = self.targets() if self.trainer.state.fn == "fit" else None
@@ -201,7 +197,7 @@ class FNODE(FirstOrderModel):
     def _field_finish(self) -> Stage:
         def helps(score: Score) -> bool:
             few = 0 < int(self.field.mask.sum()) <= MOST_SHOT_TERMS
-            noisy = self._roughness() > NOISY and score.error > self.threshold
+            noisy = self.roughness() > NOISY and score.error > self.threshold
             return self.hparams["finish"] and few and noisy
 
         return SolveStage(
@@ -227,7 +223,7 @@ class FNODE(FirstOrderModel):
                 return False
             last = network or self.field.network is None or not self._enough_for_network()
             inexact = (
-                self._roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
+                self.roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
             )
             return inexact or (last and score.error > MISFIT)
 

@@ -126,9 +126,7 @@ class OrdinarySearch:
 
     def _noisy(self) -> bool:
         """Whether dense samples carry enough noise to leave a network little to learn."""
-        targets = self.model.targets()
-        rough = float((targets.error / self.model.spread).square().mean())
-        return rough > NOISY and float(targets.band.max()) < DENSE
+        return self.model.roughness() > NOISY and float(self.model.targets().band.max()) < DENSE
 
     def _may_hide(self, left: float) -> bool:
         lengths, targets = self.data.lengths, self.model.targets()
