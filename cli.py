@@ -4,16 +4,21 @@ import argparse
 import difflib
 import gc
 import importlib
+import io
 import json
 import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import yaml
 
 CONFIGS = Path(__file__).resolve().parent / "configs"
 COMMANDS = ("fit", "validate", "test", "predict")
+# Options whose values are looked up in a file's contents, and not in the file system.
+NAMING = {f"data.{name}" for name in ("time", "states", "controls", "trajectory", "space", "axes")}
 USAGE = """\
 fieldfit learns the differential equation behind sampled trajectories, and simulates it.
 
@@ -71,9 +76,44 @@ def import_models() -> None:
         gc.enable()
 
 
-def lightning_args(args: Sequence[str]) -> list[str]:
-    """The checkpoint's settings, then the configs, and last the options that overrule them."""
-    command, configs, rest, given = args[0], [], [], {}
+def is_config(word: str) -> bool:
+    """Whether this is a mapping spelled out, or a file that may hold one."""
+    return word.lstrip().startswith("{") or Path(word).is_file()
+
+
+def read_config(config: str) -> dict[str, Any]:
+    try:
+        spelled_out = config.lstrip().startswith("{")
+        content = yaml.safe_load(config if spelled_out else Path(config).read_text("utf-8"))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise UsageError(f"{config} is not YAML in UTF-8: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise UsageError(f"{config} must map options to values, as a run's config.yaml does")
+    return content or {}
+
+
+def dotted(options: dict[str, Any], folder: Path = Path(), prefix: str = "") -> dict[str, Any]:
+    """Nested options under their short names, such as `data.path`. `folder` holds their config."""
+    flat = {}
+    for key, value in options.items():
+        name = f"{prefix}{key}".replace(".init_args", "")
+        if name in ("data", "model") and isinstance(value, str):
+            beside = value if value.lstrip().startswith("{") else str(folder / value)
+            value = read_config(beside) if is_config(beside) else value
+        flat[name] = value
+        if isinstance(value, dict):
+            flat |= dotted(value, folder, f"{name}.")
+    return flat
+
+
+def lightning_args(args: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The checkpoint's settings, then the configs, and last the options that overrule them.
+
+    Beside these arguments comes what the user has given, in a config or on the command line.
+    """
+    command, configs, rest = args[0], [], []
+    configured: dict[str, Any] = {}
+    typed: dict[str, Any] = {}
     words = [
         part
         for word in args[1:]
@@ -82,27 +122,33 @@ def lightning_args(args: Sequence[str]) -> list[str]:
     while words:
         word = words.pop(0)
         if word in ("--config", "-c") and words:
-            configs += ["--config", config_path(words.pop(0))]
+            config = config_path(words.pop(0))
+            configs += ["--config", config]
+            folder = Path() if config.lstrip().startswith("{") else Path(config).parent
+            configured |= dotted(read_config(config), folder)
         elif word.startswith("--") and words and not words[0].startswith("--"):
-            given[word[2:].replace(".init_args", "")] = words[0]
-            rest.append(f"{word}={words.pop(0)}")
+            name, value = word[2:].replace(".init_args", ""), words.pop(0)
+            if name in NAMING:  # an ASCII locale leaves θ as escaped bytes
+                value = value.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+            typed |= dotted({name: None if value == "null" else value})
+            if name == "data.rows":  # jsonargparse fails on a bare `100:`, which YAML calls a key
+                word, value = "--config", json.dumps({"data": {"init_args": {"rows": typed[name]}}})
+            rest.append(f"{word}={value}")
         else:
             rest.append(word)
+    given = configured | typed
     helping = any(word in ("-h", "--help") or ".help" in word for word in rest)
-    if "ckpt_path" in given:
+    if given.get("ckpt_path") is not None:
         import_models()
-        from lightning_modules.commands import saved_config
+        from lightning_modules.saved_options import saved_config
 
-        configs = [
-            "--config",
-            json.dumps(saved_config(given["ckpt_path"], command, given)),
-            *configs,
-        ]
+        saved = saved_config(str(given["ckpt_path"]), command, given)
+        configs = ["--config", json.dumps(saved), *configs]
     elif command != "fit" and not helping:
         raise UsageError(f"{command} needs --ckpt_path, the best.ckpt that fit has named")
     elif not (configs or helping or "model" in given):
         raise UsageError("fit needs --config, such as fnode/file. See `fieldfit list`")
-    return [command, *configs, *rest]
+    return [command, *configs, *rest], given
 
 
 class ExportParser(argparse.ArgumentParser):
@@ -139,13 +185,13 @@ def run(args: Sequence[str]) -> None:
             "See `fieldfit --help`"
         )
     else:
-        arguments = lightning_args(args)
+        arguments, given = lightning_args(args)
         import_models()
         from lightning_modules.commands import Commands
         from lightning_modules.training import without_advice
 
         with without_advice():
-            Commands(arguments)
+            Commands(arguments, given)
 
 
 def expected(error: BaseException | None) -> BaseException | None:
@@ -170,6 +216,9 @@ def expected(error: BaseException | None) -> BaseException | None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         run(sys.argv[1:] if args is None else args)
     except Exception as error:

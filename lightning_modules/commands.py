@@ -2,84 +2,60 @@
 
 import os
 import signal
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jsonargparse
 import torch
 from jsonargparse import Namespace
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from datamodules import FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData, ranks
+from datamodules import FileData, ranks
 from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
-from lightning_modules import bands, checkpoint, figures, reports
+from lightning_modules import bands, checkpoint, figures, reports, resuming
 from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
-from lightning_modules.callbacks.progress import Progress
-from lightning_modules.training import TRAINER, checked
-
-DATA = {
-    f"datamodules.{kind.__name__}"
-    for kind in (FileData, FractionalData, OrdinaryData, PartialData, PolarMotionData)
-}
-# Options that describe the training file, and so say nothing about another one.
-OF_ONE_FILE = ("rows", "split", "test_path", "context", "axes", "date_format")
+from lightning_modules.callbacks.progress import Progress, StageLines
+from lightning_modules.callbacks.run_folder import RunFolder
+from lightning_modules.columns import in_model_order
+from lightning_modules.saved_options import OF_ONE_FILE
+from lightning_modules.training import TRAINER, checked, without_hpc_checkpoints
 
 
-def saved_config(path: str, command: str, given: dict[str, str]) -> dict[str, Any]:
-    """The settings in a checkpoint, less those that the `given` options make void."""
-    opened = checkpoint.read(path)
-    checkpoint.check_field(path, opened, given.get("model.field"), "--model.field ")
-    saved = opened["fieldfit"]
-    data = saved["data"] or {"class_path": "datamodules.FileData", "init_args": {}}
-    values = [*saved["options"].values(), *data["init_args"].values()]
-    flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    # A nested entry could name a class, which the parser would import.
-    plain = all(isinstance(item, str | int | float | None) for item in flat)
-    require(
-        plain and data["class_path"] in DATA,
-        f"{path}: this is damaged, or not a fieldfit checkpoint",
-    )
-    options = dict(data["init_args"])
-    if "data.path" in given or ("data.test_path" in given and "path" not in options):
-        if "path" not in options:
-            states, controls, space = saved["spec"]["names"]
-            options = {"time": "t", "states": states, "controls": controls, "space": space or None}
-            options |= {"trajectory": "trajectory", "path": given.get("data.test_path")}
-        if command != "fit":
-            options = {
-                name: value for name, value in options.items() if name not in OF_ONE_FILE[:4]
-            }
-            options["split"] = [0, 1, 0] if command == "validate" else [0, 0, 1]
-        data = {"class_path": "datamodules.FileData"}
-    for one, other in (("time", "dt"), ("dt", "time")):
-        if f"data.{one}" in given:
-            options.pop(other, None)
-    model = {"class_path": f"lightning_modules.{saved['model']}", "init_args": saved["options"]}
-    return {"model": model, "data": data | {"init_args": options}}
+class Parser(LightningArgumentParser):
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """jsonargparse would read the config in the locale's encoding."""
+        text = Path(path).read_text(encoding="utf-8")
+        with jsonargparse.Path(path).relative_path_context():
+            return self.parse_string(text, Path(path).name, *args, **kwargs)
 
 
 class Commands(LightningCLI):
+    """`given` are the options that are the user's, and not a checkpoint's."""
+
     model: FieldModel
     datamodule: TrajectoryData
 
-    def __init__(self, args: Sequence[str]) -> None:
-        self._command = args[0]
+    def __init__(self, args: Sequence[str], given: dict[str, Any]) -> None:
+        self._command, self._given = args[0], given
         super().__init__(
             FieldModel,
             TrajectoryData,
             subclass_mode_model=True,
             subclass_mode_data=True,
-            save_config_callback=SaveConfigCallback if args[0] == "fit" else None,
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=None,
             trainer_defaults=TRAINER,
             seed_everything_default=0,
+            parser_class=Parser,
             parser_kwargs={
                 "prog": "fieldfit",
                 "exit_on_error": False,
@@ -131,22 +107,25 @@ class Commands(LightningCLI):
         if options["enable_progress_bar"] is not False and not any(
             isinstance(c, ProgressBar) for c in callbacks
         ):
-            callbacks.append(Progress(self.model.schedule))
+            if sys.stdout.isatty():
+                callbacks.append(Progress(self.model.schedule))
+            else:
+                callbacks.append(StageLines(self.model.schedule))
+                kwargs["enable_progress_bar"] = False
         self._checkpoints = None
-        if (
-            self._command == "fit"
-            and options["enable_checkpointing"] is not False
-            and not options["fast_dev_run"]
-        ):
-            self._checkpoints = Checkpoints(self.model)
-            callbacks.append(self._checkpoints)
+        if self._command == "fit" and not options["fast_dev_run"]:
+            run = RunFolder(lambda: self._parser("fit").dump(self.options, skip_unset=False))
+            callbacks.append(run)
+            if options["enable_checkpointing"] is not False:
+                self._checkpoints = Checkpoints(self.model, run)
+                callbacks.append(self._checkpoints)
         if options["logger"] in (None, True):
             kwargs["logger"] = self._logger(options["default_root_dir"])
         try:
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"--trainer: {error}") from error
-        return checked(trainer)
+        return without_hpc_checkpoints(checked(trainer))
 
     def _logger(self, root: str | None) -> TensorBoardLogger | bool:
         """A new run for a fit. A test joins the run that its checkpoint is from, if it is there."""
@@ -165,6 +144,52 @@ class Commands(LightningCLI):
         if path := self.options["ckpt_path"]:
             self._opened = checkpoint.read(path)
             checkpoint.restore(self.model, path, self._opened)
+            if isinstance(self.datamodule, FileData):
+                self._use_data(in_model_order(self.datamodule, self.model.names, self._trained_on))
+
+    @property
+    def _trained_on(self) -> dict[str, Any]:
+        """The data options of the checkpoint's fit."""
+        return (self._opened["fieldfit"]["data"] or {}).get("init_args", {})
+
+    def _data_with(self, changes: dict[str, Any]) -> tuple[dict[str, Any], TrajectoryData]:
+        config = self.options["data"].as_dict()
+        config["init_args"] = config.get("init_args", {}) | changes
+        data = type(self.datamodule)(**config["init_args"]) if changes else self.datamodule
+        return config, data
+
+    def _use_data(self, changes: dict[str, Any], data: TrajectoryData | None = None) -> None:
+        self.datamodule = data or self._data_with(changes)[1]
+        for name, value in changes.items():
+            self.options[f"data.init_args.{name}"] = value
+
+    def _on_the_same_data(self) -> bool:
+        """A new path has voided the saved rows and split. They return if the file only moved."""
+        voided = {
+            name: value
+            for name in OF_ONE_FILE
+            if (value := self._trained_on.get(name)) is not None
+            and f"data.{name}" not in self._given
+            and self.options.get(f"data.init_args.{name}") is None
+        }
+        if voided and isinstance(self.datamodule, FileData):
+            config, data = self._data_with(voided)
+            with suppress(InputError):  # another file need not have those rows
+                if resuming.same_data(self._opened, config, data):
+                    self._use_data(voided, data)
+                    return True
+        return resuming.same_data(self._opened, *self._data_with({}))
+
+    def _resumable(self, path: str | None) -> Path | None:
+        """The checkpoint to go on from. Any other has only given the model its start."""
+        if path is None:
+            return None
+        same, unfinished = self._on_the_same_data(), "optimizer_states" in self._opened
+        if same and unfinished:
+            return Path(path).absolute()  # Lightning gives "last" and "hpc" meanings of its own
+        cause = "was fitted on other data" if unfinished else "is a delivered model"
+        self._say(f"{path} {cause}, so a new fit starts from it.")
+        return None
 
     def _output(self, formats: Sequence[str], option: str = "output") -> Path | None:
         if self.options.get(option) is None:
@@ -180,27 +205,18 @@ class Commands(LightningCLI):
 
     def fit(self, ckpt_path: str | None, **_: Any) -> None:
         require(
-            ckpt_path is None or "optimizer_states" in self._opened,
-            f"{ckpt_path} is a delivered model; resume from the last.ckpt beside it",
-        )
-        data = self.options["data"].as_dict()
-        for name in ("path", "test_path"):
-            if paths := data["init_args"].get(name):
-                located = [
-                    str(Path(p).expanduser().absolute())
-                    for p in ([paths] if isinstance(paths, str) else paths)
-                ]
-                data["init_args"][name] = located[0] if isinstance(paths, str) else located
-        self.model.data_config = {key: data[key] for key in ("class_path", "init_args")}
-        require(
             self.trainer.max_epochs != 0 and self.trainer.max_steps != 0,
             "--trainer.max_epochs 0 would fit nothing",
         )
+        resumed = self._resumable(ckpt_path)
+        self.model.data_config = resuming.located(self.options["data"].as_dict())
         if not isinstance(self.datamodule, GeneratedData):  # all processes share in generating
             self.datamodule.observed()  # bad input is refused before a run's folder is made
+        if self._checkpoints is not None:
+            self._checkpoints.fingerprint = resuming.fingerprint(self.datamodule)
         try:
             self.trainer.fit(
-                self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True
+                self.model, datamodule=self.datamodule, ckpt_path=resumed, weights_only=True
             )
         except SIGTERMException:  # whose own exit status is 0
             self._say("Stopped by SIGTERM. To go on, give fit this run's last.ckpt as --ckpt_path.")

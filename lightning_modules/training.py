@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from datamodules.errors import require
 from datamodules.memory import ArrayData
@@ -37,6 +38,19 @@ def checked(trainer: Trainer) -> Trainer:
         "16-true" not in trainer.precision,
         "fieldfit computes in float64, so --trainer.precision cannot be a true 16-bit one",
     )
+    return trainer
+
+
+def without_hpc_checkpoints(trainer: Trainer) -> Trainer:
+    """Under SLURM, Lightning would load any run's `hpc_ckpt_N.ckpt` from the root folder.
+
+    It has no option against that, and the setter of `trainer.ckpt_path` cannot say "none". Since
+    a requeued job would now start afresh, it must not requeue itself either.
+    """
+    trainer._checkpoint_connector._user_managed = True
+    environment = trainer._accelerator_connector.cluster_environment
+    if isinstance(environment, SLURMEnvironment):
+        environment.auto_requeue = False
     return trainer
 
 
@@ -89,5 +103,6 @@ def fit(
     }
     with without_advice(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        checked(Trainer(**TRAINER | silent | trainer)).fit(model, datamodule=data)
+        runner = without_hpc_checkpoints(checked(Trainer(**TRAINER | silent | trainer)))
+        runner.fit(model, datamodule=data)
     return model.eval()

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +73,8 @@ def test_every_shipped_config_runs(name, fit):
         )
     run = fit(*args, "--config", name, "--trainer.max_epochs", 1, "--trainer.logger", "false")
     metrics = run.test(command="validate")
-    assert metrics["val/mse"] >= 0
+    assert 0 < metrics["val/mse"] < math.inf
+    assert metrics["val/diverged"] == 0
     assert metrics["processes"] == 1
 
 
@@ -171,6 +173,10 @@ def test_a_horizon_goes_on_in_the_files_own_spelling_and_says_when_it_leaves_the
     assert filled.day.iloc[[0, 30, -1]].tolist() == ["01/01/2024", "31/01/2024", "09/02/2024"]
     np.testing.assert_allclose(filled.n, np.exp(np.arange(40) / 20), rtol=1e-5)
     assert "'n' leaves the range" in capsys.readouterr().out
+
+
+def test_validate_finds_no_error_on_the_true_system(oscillator, new):
+    assert oscillator.test("--data.path", new[2], command="validate")["val/mse"] < 1e-8
 
 
 def test_metrics_are_those_of_the_roll_out_and_skip_the_history(oscillator, new):

@@ -1,28 +1,42 @@
 """Writes `last.ckpt` after every epoch, and `best.ckpt` whenever the model to deliver changes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+
+from lightning_modules.callbacks.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lightning_modules.base import FieldModel
 
 
 class Checkpoints(Checkpoint):
-    """Lightning runs a `Checkpoint` after all other callbacks."""
+    """Lightning runs a `Checkpoint` after all other callbacks.
 
-    def __init__(self, model: "FieldModel") -> None:
-        self.model = model
-        self.folder = Path()
+    Attributes:
+        fingerprint: Of the training data. It is saved, so that a fit resumes only on the same.
+    """
+
+    def __init__(self, model: "FieldModel", run: RunFolder) -> None:
+        self.model, self._run = model, run
+        self.fingerprint: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self._run.path / "checkpoints"
 
     @property
     def best_path(self) -> Path:
         return self.folder / "best.ckpt"
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints"
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint}
+
+    @classmethod
+    def saved_fingerprint(cls, checkpoint: dict[str, Any]) -> str | None:
+        return checkpoint.get("callbacks", {}).get(cls.__qualname__, {}).get("fingerprint")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         schedule = self.model.schedule

@@ -1,8 +1,9 @@
-"""The progress bar: one line, named after the stage."""
+"""Progress: a bar named after the stage on a terminal, and a line for each stage elsewhere."""
 
+import time
 from typing import Any
 
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
@@ -24,3 +25,28 @@ class Progress(TQDMProgressBar):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         return {name: f"{value:.3g}" for name, value in trainer.progress_bar_metrics.items()}
+
+
+class StageLines(Callback):
+    """The schedule runs after this callback, so a stage is reported at the next hook."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._reported = 0
+        self._started = time.monotonic()
+
+    def _report(self, trainer: Trainer) -> None:
+        record, seconds = self._schedule.record, time.monotonic() - self._started
+        if trainer.is_global_zero:
+            for name, error, kept in record[self._reported :]:
+                verdict = "" if kept else " (not kept)"
+                print(
+                    f"[{seconds:.0f} s] {name}: validation error {error:.2e}{verdict}", flush=True
+                )
+        self._reported = len(record)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer)
