@@ -11,7 +11,7 @@ from torch import Tensor
 from solvers.fractional.memory import STAGES, Method
 from solvers.fractional.mesh import evened, interpolate
 from solvers.fractional.problem import Guess, Problem
-from solvers.fractional.rate import Func, MappedRate
+from solvers.fractional.rate import MappedRate, UserFunc
 from solvers.fractional.refinement import solve_to_tolerance
 
 
@@ -23,7 +23,7 @@ class WarmStart:
 
 
 def fdeint(
-    func: Func,
+    func: UserFunc,
     y0: Tensor,
     t: Tensor | Sequence[float],
     alpha: Tensor | float | Sequence[float],
@@ -40,7 +40,8 @@ def fdeint(
     """Solve the Caputo equation D^α y = func(t, y) with y(t[0]) = y0.
 
     Args:
-        func: Maps a scalar time and a state shaped like `y0` to a rate of that shape.
+        func: Maps a scalar time and a state shaped like `y0` to a rate of that shape, or to
+            a number for all states. The time has the wider of `t`'s and `y0`'s dtypes.
         y0: The initial state, float32 or float64. It sets the result's dtype and device.
         t: Increasing output times. The memory starts at the first.
         alpha: The order, in (0, 2): one number, or any shape that broadcasts to `y0`.
@@ -62,19 +63,20 @@ def fdeint(
             converge or `tol` cannot be met. It names the time and the sample.
     """
     _check_options(y0, method, mesh, step_size, tol, batch_dims)
-    times, rounding = _times(t, y0.device)
+    times, given_dtype = _times(t, y0.device)
     shape = (math.prod(y0.shape[:batch_dims]), math.prod(y0.shape[batch_dims:]))
     order = _order(alpha, y0, slope)
     if len(times) == 1 or y0.numel() == 0:
         return y0.expand(len(times), *y0.shape).clone()
     problem = Problem(
-        MappedRate(func, y0),
+        MappedRate(func, y0, times[0].to(given_dtype)),
         y0.reshape(shape),
         order.reshape(()) if order.numel() == 1 else order.expand(y0.shape).reshape(shape),
         method,
         float(times[0]),
         None if slope is None else _like(y0, slope, "slope").expand(y0.shape).reshape(shape),
     )
+    rounding = 2 * torch.finfo(given_dtype).eps * float(times.abs().max())
     times = times - times[0]
     guess = warm_start.guess if warm_start else None
     if step_size is None and mesh == "graded":
@@ -111,16 +113,15 @@ def _check_options(
         raise ValueError(f"batch_dims must be from 0 to y0's {y0.ndim} axes, not {batch_dims}")
 
 
-def _times(t: Tensor | Sequence[float], device: torch.device) -> tuple[Tensor, float]:
-    """The times in float64, and the rounding error that their own dtype has left in them."""
+def _times(t: Tensor | Sequence[float], device: torch.device) -> tuple[Tensor, torch.dtype]:
+    """The times in float64, and the dtype whose rounding they carry."""
     dtype = t.dtype if isinstance(t, Tensor) and t.is_floating_point() else torch.float64
     times = torch.as_tensor(t, dtype=torch.float64, device=device).detach()
     if times.ndim != 1 or len(times) == 0:
         raise ValueError(f"t must be one-dimensional and not empty, not {tuple(times.shape)}")
-    largest = float(times.abs().max())
-    if not math.isfinite(largest) or not bool((times.diff() > 0).all()):
+    if not bool(times.isfinite().all() & (times.diff() > 0).all()):
         raise ValueError("t must be finite and strictly increasing")
-    return times, 2 * torch.finfo(dtype).eps * largest
+    return times, dtype
 
 
 def _like(y0: Tensor, value: Tensor | float | Sequence[float], name: str) -> Tensor:

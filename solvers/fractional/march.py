@@ -88,7 +88,7 @@ class March:
         adjoint: bool,
     ) -> None:
         self._rate, self._memory, self.times = rate, memory, times
-        self._call_times = times.to(rate.dtype)
+        self._call_times = times.to(rate.time_dtype)
         self._base, self._guess = base.detach(), guess
         self._first_rate = first_rate.detach()
         self._sweep = Sweep(memory, self._first_rate[..., None])

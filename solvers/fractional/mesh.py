@@ -6,6 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
+GOLDEN = (5**0.5 - 1) / 2
+
 
 def interpolate(mesh: Tensor, values: Tensor, times: Tensor) -> Tensor:
     """Linear interpolation along the first axis of `values`, held beyond the mesh's end."""
@@ -45,6 +48,16 @@ def subdivide(mesh: Tensor, pieces: Tensor | int) -> Tensor:
     place = torch.arange(len(interval), device=mesh.device) - (pieces.cumsum(0) - pieces)[interval]
     nodes = mesh[interval] + place * (mesh.diff() / pieces)[interval]
     return torch.cat([nodes, mesh[-1:]]).unique_consecutive()
+
+
+def split(mesh: Tensor) -> Tensor:
+    """Cut each interval in two, at a place in its middle third that differs from one to the next.
+
+    A forcing whose period divides the steps would look the same at the midpoints as at the nodes.
+    """
+    turns = torch.arange(len(mesh) - 1, dtype=mesh.dtype, device=mesh.device) * GOLDEN + 0.5
+    cuts = mesh[:-1] + mesh.diff() * (1 + turns.frac()) / 3
+    return torch.cat([torch.stack([mesh[:-1], cuts], 1).flatten(), mesh[-1:]]).unique_consecutive()
 
 
 def graded(times: Tensor, depth: float, ratio: float = 2.0, steps: int = 16) -> Tensor:

@@ -74,7 +74,8 @@ class Problem:
         base = y0.expand(memory.rows, -1, -1)
         if self.slope is not None:
             base = base + elapsed[:, None, None] * (self.slope * (self.alpha > 1))
-        first_rate = self.rate(self.y0.new_full((1,), self.origin), self.y0[None])[0].double()
+        first_time = mesh.new_full((1,), self.origin, dtype=self.rate.time_dtype)
+        first_rate = self.rate(first_time, self.y0[None])[0].double()
         if not bool(first_rate.isfinite().all()):
             sample = int(first_rate.isfinite().all(-1).int().argmin())
             raise SolverError("func is not finite at the initial state", self.origin, sample)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from solvers.errors import SolverError
-from solvers.fractional.mesh import graded, subdivide
+from solvers.fractional.mesh import graded, split, subdivide
 from solvers.fractional.problem import Guess, Problem, Solution
 
-# Halving the steps divides the error by 4 at best. These are the factors that can be relied on.
+# Splitting the steps divides the error by 3.6 at best. These are the factors that can be relied on.
 GAIN = {"trapezoid": 3.0, "pece": 2.0}
 # The error aimed for, as a share of the tolerance, so that one refinement is usually enough.
 AIM = 0.6
@@ -24,7 +24,7 @@ def solve_to_tolerance(
 ) -> Solution:
     """A solution whose mesh holds `times`, with an estimated error there of at most `tol`.
 
-    The estimate compares a mesh with its bisection, relative to each state's largest value.
+    The estimate compares a mesh with its `split`, relative to each state's largest value.
     `guess` is an earlier result of this function, whose mesh is tried first.
     """
     mesh = graded(times, depth=min(1e-2, tol ** (1 / (1 + float(problem.alpha.detach().min())))))
@@ -36,7 +36,7 @@ def solve_to_tolerance(
         try:
             with torch.no_grad():
                 coarse = problem.solve(mesh, guess)
-            fine = problem.solve(subdivide(mesh, 2), Guess.of(coarse))
+            fine = problem.solve(split(mesh), Guess.of(coarse))
         except SolverError as error:
             elapsed = error.time - problem.origin
             attempts = 1 if elapsed > 1.1 * furthest else attempts + 1
@@ -58,9 +58,10 @@ def solve_to_tolerance(
             pieces = pieces.clamp(min=2)
         if 2 * float(pieces.sum()) > limit or (stalls > 2 and worst < 1e-2):
             step, sample, _ = torch.nonzero(errors > tol)[0].tolist()
+            single = problem.rate.dtype != torch.float64
             cause = (
                 f"the estimated error is {worst:.1e} with {2 * len(mesh) - 2} steps, and tol = "
-                f"{tol:g} is out of reach; raise tol or max_steps, or use float64"
+                f"{tol:g} is out of reach; raise tol or max_steps{', or use float64' * single}"
             )
             raise SolverError(cause, problem.origin + float(times[step]), sample)
         mesh = subdivide(mesh, pieces)
@@ -99,11 +100,13 @@ def _pieces(fine: Solution, times: Tensor, size: Tensor, reduction: float) -> Te
     seen from a later output. Cutting it in n divides that by n².
     """
     mesh = fine.mesh
-    if len(mesh) % 2 == 0:  # some steps were too short to bisect
+    if len(mesh) % 2 == 0:  # some steps were too short to split
         return torch.full_like(mesh[::2], 2)
     rates, alpha = fine.rates, fine.memory.alpha
-    bend = (rates[1::2] - (rates[:-1:2] + rates[2::2]) / 2).abs()
     start, end = mesh[:-1:2], mesh[2::2].contiguous()
+    place = ((mesh[1::2] - start) / (end - start))[:, None, None]
+    line = torch.lerp(rates[:-1:2], rates[2::2], place)
+    bend = (rates[1::2] - line).abs() / (4 * place * (1 - place))  # as it would be at the middle
     # Where outputs are dense, the errors of neighbouring intervals still add up over some distance.
     lag = torch.maximum(times[torch.searchsorted(times, end)] - start, end / 16)
     mass = (end - start)[:, None, None] * lag[:, None, None] ** (alpha - 1)

@@ -318,9 +318,61 @@ def test_a_corrector_without_a_solution_is_an_error():
         fdeint(lambda t, y: -y.sign(), tensor(0.33), grid(2, 20), 0.8, mesh="given")
 
 
-def test_a_tolerance_out_of_reach_is_an_error():
-    with pytest.raises(SolverError, match="out of reach"):
-        fdeint(decay, tensor(1), grid(1, 2), 0.5, tol=1e-12, max_steps=1000)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_tolerance_out_of_reach_is_an_error(dtype):
+    with pytest.raises(SolverError, match="out of reach") as error:
+        fdeint(decay, tensor(1).to(dtype), grid(1, 2), 0.5, tol=1e-12, max_steps=1000)
+    assert ("float64" in str(error.value)) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize(("periods", "phase"), [(1, 0.0), (2, 0.0), (2, math.pi / 2), (6, 1.0)])
+def test_a_forcing_whose_period_divides_the_steps_is_resolved(periods, phase):
+    t, omega = grid(2, 100), 100 * math.pi * periods
+    y = fdeint(lambda t, y: torch.sin(omega * t + phase) - y, tensor(0), t, 1.0, tol=1e-3)
+    steady = (torch.sin(omega * t + phase) - omega * torch.cos(omega * t + phase)) / (1 + omega**2)
+    assert (y[:, 0] - (steady - steady[0] * torch.exp(-t))).abs().max() <= 1e-3 * 2 / omega
+
+
+@pytest.mark.parametrize("options", [{}, {"mesh": "given"}, {"method": "pece", "step_size": 0.02}])
+def test_a_float32_state_keeps_float64_unix_times(options):
+    t, start = grid(5, 250), 1.7e9 + 3
+    gain = torch.ones(1, requires_grad=True)
+    y = fdeint(lambda t, y: gain * torch.cos(t - start), torch.zeros(1), start + t, 1.0, **options)
+    torch.testing.assert_close(y[:, 0], torch.sin(t).float(), atol=1e-4, rtol=0)
+    assert float(torch.autograd.grad(y[-1], gain)[0]) == pytest.approx(math.sin(5), abs=1e-4)
+
+
+def test_a_float32_network_of_the_time_accepts_float64_times():
+    weights, t = torch.tensor([[2.0, 0.0]]), grid(1, 4)
+    y = fdeint(lambda t, y: weights @ torch.cat([t[None], y]), torch.zeros(1), t, 1.0)
+    torch.testing.assert_close(y[:, 0], t.float() ** 2)
+
+
+@pytest.mark.parametrize("y0", [tensor(0)[0], tensor(0, 1)], ids=["scalar", "vector"])
+@pytest.mark.parametrize(
+    ("func", "power"), [(lambda t, y: 1.0, 0), (lambda t, y: 1, 0), (lambda t, y: float(t), 1)]
+)
+def test_func_may_return_a_number(func, power, y0):
+    alpha = tensor(0.5)[0].requires_grad_()
+    y = fdeint(func, y0, [0, 2], alpha)[-1]
+    exact = y0 + 2 ** (alpha + power) / torch.lgamma(alpha + power + 1).exp()
+    torch.testing.assert_close(y, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), alpha) for x in (y, exact)))
+
+
+@pytest.mark.parametrize("func", [lambda t, y: -y.item(), lambda t, y: -np.array(y.tolist())])
+def test_a_rate_outside_torch_gives_the_solution_and_never_a_wrong_gradient(func):
+    y = fdeint(func, tensor(1), grid(1, 10), 0.7, tol=1e-3)
+    assert (y[:, 0] - relaxation(grid(1, 10), 0.7)).abs().max() < 1e-3
+    with pytest.raises(TypeError, match="must return a tensor"):
+        fdeint(func, tensor(1).requires_grad_(), grid(1, 10), 0.7)
+
+
+def test_a_list_of_rates_keeps_its_gradient():
+    y0 = tensor(1, 0).requires_grad_()
+    y = fdeint(lambda t, y: [y[1], -y[0]], y0, [0, 1], 1.0)
+    expected = tensor(math.cos(1), math.sin(1))
+    torch.testing.assert_close(torch.autograd.grad(y[-1, 0], y0)[0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
