@@ -14,6 +14,8 @@ from torch import Tensor
 DEGREE = 10
 # Columns that are enough to choose a cutoff from.
 JURY = 64
+# Residuals that are tried at once. More would leave the processor's cache.
+BATCH_VALUES = 2**17
 
 
 class Fit(NamedTuple):
@@ -28,7 +30,7 @@ class Fit(NamedTuple):
 
 def _trust(variance: Tensor) -> Tensor:
     """1 for a rate as certain as the typical one, and less in proportion for the others."""
-    return (2 * variance.nanmedian(0).values / variance.clamp(min=1e-300)).clamp(max=1)
+    return (2 * variance.nanmedian() / variance.clamp(min=1e-300)).clamp(max=1)
 
 
 def _jury(columns: int, size: int = JURY) -> Tensor:
@@ -52,41 +54,69 @@ class _Continuation:
             values.append(((2 * k + 1) * x * values[-1] - k * values[-2]) / (k + 1))
         self._spectrum = torch.fft.rfft(torch.stack(values[1:], 1), dim=0)
         self._slopes = torch.stack(slopes[1:], 1) * (2 / (length - 1))
+        self._degrees = torch.arange(1, len(values), device=like.device)
         self.modes = torch.arange(len(self._spectrum), device=like.device)
         self.omega = self.modes.to(like.dtype) * (2 * math.pi / length)
 
+    def _bases(self, cutoffs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q and R of the polynomials less their low modes, and the columns of Q that are sound."""
+        high = self.modes > cutoffs[:, None]
+        tails = torch.fft.irfft(self._spectrum.T * high[:, None], self.length)
+        basis, factor = torch.linalg.qr(tails.mT)
+        spare = (self.length - 2 * cutoffs[:, None] - 1).clamp(min=1)
+        large = factor.diagonal(dim1=1, dim2=2).abs() > 1e-10 * self.length**0.5
+        return basis, factor, (large & (self._degrees <= spare)).int().cumprod(1).bool()
+
     def tails(self, cutoff: int) -> tuple[Tensor, Tensor]:
         """An orthonormal basis of the polynomials less their low modes, and its slopes."""
-        spare = max(1, self.length - 2 * cutoff - 1)
-        spectrum = self._spectrum[:, :spare]
-        basis, factor = torch.linalg.qr(_filter(spectrum, self.modes > cutoff, self.length))
-        rank = int((factor.diagonal().abs() > 1e-10 * self.length**0.5).int().cumprod(0).sum())
-        low = _filter(spectrum[:, :rank], 1j * self.omega * (self.modes <= cutoff), self.length)
+        basis, factor, sound = (part[0] for part in self._bases(self.modes.new_tensor([cutoff])))
+        rank = int(sound.sum())
+        derivative = 1j * self.omega * (self.modes <= cutoff)
+        low = _filter(self._spectrum[:, :rank], derivative, self.length)
         slopes = torch.linalg.solve_triangular(
             factor[:rank, :rank], self._slopes[:, :rank] - low, upper=True, left=False
         )
         return basis[:, :rank], slopes
 
-    def left_out_errors(self, spectrum: Tensor, cutoff: int) -> Tensor:
-        """(degrees, channels), from the spectrum (modes, columns, channels)."""
-        basis, _ = self.tails(cutoff)
-        residual = _filter(spectrum.flatten(1), self.modes > cutoff, self.length)
-        free = 1 - (2 * cutoff + 1) / self.length - basis.square().cumsum(1)
-        weights = basis.T @ residual
-        errors = []
-        for k in range(basis.shape[1]):
-            residual = residual - basis[:, k, None] * weights[k]
-            # The cap keeps the two ends, which are extrapolated, from deciding for all samples.
-            error = residual / free[:, k, None].clamp(min=1e-3 * float(free[:, k].median()))
-            usable = float(free[:, k].sum()) > 0.5
-            error = error.square().reshape(-1, spectrum.shape[-1]).mean(0)
-            errors.append(error if usable else torch.full_like(error, math.inf))
-        return torch.stack(errors)
+    @torch.no_grad()
+    def left_out_errors(self, spectrum: Tensor, cutoffs: Tensor) -> Tensor:
+        """Mean squares (cutoffs, degrees, channels), from a spectrum (channels, columns, modes)."""
+        basis, _, sound = self._bases(cutoffs)
+        basis, high = basis.mT.contiguous(), self.modes > cutoffs[:, None]
+        residual = torch.fft.irfft(spectrum * high[:, None, None], self.length)
+        weights = residual.flatten(1, 2) @ basis.mT
+        squares = []
+        for k in range(len(self._degrees)):
+            residual.flatten(1, 2).addcmul_(weights[..., k, None], basis[:, k, None], value=-1)
+            squares.append(residual.square().mean(2))
+        # One minus each sample's leverage. A product sums the degrees, since on CUDA torch has no
+        # deterministic cumsum of floats.
+        up_to = (self._degrees[:, None] >= self._degrees).to(basis.dtype)
+        low = (2 * cutoffs[:, None, None] + 1).to(basis.dtype) / self.length
+        free = 1 - low - up_to @ basis.square()
+        half = free[..., : (self.length + 1) // 2]  # the other half is its mirror image
+        median = half[..., :: 1 + self.length // 256].quantile(0.5, -1, True, interpolation="lower")
+        # The cap keeps the two ends, which are extrapolated, from deciding for all samples.
+        inflation = free.maximum(1e-3 * median).pow(-2)
+        errors = (torch.stack(squares, 1) @ inflation[..., None])[..., 0] / self.length
+        return errors.where(sound[..., None] & (free.sum(-1, keepdim=True) > 0.5), math.inf)
+
+    def choose(self, spectrum: Tensor, cutoffs: list[int]) -> list[tuple[int, int, float]]:
+        """Each channel's cutoff, degree and error, from the spectrum (modes, columns, channels)."""
+        jury = spectrum[:, _jury(spectrum.shape[1])].permute(2, 1, 0).contiguous()
+        values = self.length * max(len(self._degrees), jury[..., 0].numel())
+        batches = self.modes.new_tensor(cutoffs).split(max(1, BATCH_VALUES // values))
+        errors = torch.cat([self.left_out_errors(jury, batch) for batch in batches])
+        least, places = errors.flatten(0, 1).nan_to_num(math.inf, math.inf).min(0)
+        return [
+            (cutoffs[place // len(self._degrees)], place % len(self._degrees) + 1, error)
+            for place, error in zip(places.tolist(), least.sqrt().tolist(), strict=True)
+        ]
 
 
 def fit_even(y: Tensor, cutoff: int | None = None, continuation: bool = True) -> Fit:
     """A fit to samples one unit of time apart. Without `continuation` it is the plain real FFT."""
-    length, columns, channels = y.shape
+    length, _, channels = y.shape
     model = _Continuation(length, y)
     spectrum = torch.fft.rfft(y, dim=0)
     highest = (length - 1) // 2
@@ -97,13 +127,7 @@ def fit_even(y: Tensor, cutoff: int | None = None, continuation: bool = True) ->
     else:
         top = min(highest - 1, int(0.95 * highest))
         cutoffs = {0, top, *(round(top * 0.85**k) for k in range(int(math.log(top + 1) / 0.16)))}
-        choices = [(0, 1, math.inf)] * channels
-        jury = spectrum[:, _jury(columns)]
-        for candidate in sorted(cutoffs) if cutoff is None else [min(cutoff, top)]:
-            errors, degrees = model.left_out_errors(jury, candidate).min(0)
-            for channel, error in enumerate(errors.sqrt().tolist()):
-                if error < choices[channel][2]:
-                    choices[channel] = (candidate, int(degrees[channel]) + 1, error)
+        choices = model.choose(spectrum, sorted(cutoffs) if cutoff is None else [min(cutoff, top)])
     parts = []
     for channel, (kept, degree, _) in enumerate(choices):
         basis, slopes = (part[:, :degree] for part in model.tails(kept if degree else 0))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solvers.spectral.local import mend_quiet_parts
 from solvers.spectral.series import Fit, fit_even, fit_uneven
 
 Scheme = Literal["fourier", "periodic", "central"]
@@ -150,14 +151,19 @@ def _fit(y: Tensor, t: Tensor, regular: bool, cutoff: int | None, scheme: Scheme
     if not regular:
         fit = fit_uneven(columns, t.repeat_interleave(points, 1))
         trust = fit.trust.reshape(y.shape).amin(2, keepdim=True)
-        return Fit(fit.values.reshape(y.shape), fit.rates.reshape(y.shape), trust, *fit[3:])
-    fit = fit_even(columns, cutoff, scheme == "fourier")
-    steps = t.diff(dim=0)
-    pace = steps.mean(0, keepdim=True)
-    if not torch.allclose(steps, pace, rtol=1e-6, atol=0):
-        pace = _pace(steps)
-    rates = fit.rates.reshape(y.shape) / pace[..., None, None]
-    return Fit(fit.values.reshape(y.shape), rates, trusted * fit.trust[:, :, None], *fit[3:])
+        rates = fit.rates.reshape(y.shape)
+    else:
+        fit = fit_even(columns, cutoff, scheme == "fourier")
+        steps = t.diff(dim=0)
+        pace = steps.mean(0, keepdim=True)
+        if not torch.allclose(steps, pace, rtol=1e-6, atol=0):
+            pace = _pace(steps)
+        trust = trusted * fit.trust[:, :, None]
+        rates = fit.rates.reshape(y.shape) / pace[..., None, None]
+    values = fit.values.reshape(y.shape)
+    if scheme == "fourier" and cutoff is None:
+        values, rates = mend_quiet_parts(y, t, values, rates, regular)
+    return Fit(values, rates, trust, *fit[3:])
 
 
 def _pace(steps: Tensor) -> Tensor:

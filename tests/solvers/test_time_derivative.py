@@ -2,8 +2,10 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from solvers import time_derivative
+from solvers.spectral.series import fit_even
 from solvers.spectral.time import smooth
 
 
@@ -63,6 +65,71 @@ def test_each_channel_is_smoothed_as_its_own_noise_asks():
 def test_uneven_times(t, limit):
     y, slope = signal(t)
     assert error(time_derivative(y, t), slope) < limit
+
+
+@pytest.mark.parametrize("rate", [2.0, -2.0, -5.0])
+@pytest.mark.parametrize(
+    "t",
+    [10 * grid(201), 10 * grid(1000), 10 * grid(301) + 0.008 * noise(301).tanh()],
+    ids=["even", "fine", "uneven"],
+)
+def test_small_values_are_as_right_as_large_ones_across_many_decades(t, rate):
+    y = torch.stack([(rate * t).exp(), torch.sin(t)], 1)
+    slopes = time_derivative(y, t)
+    torch.testing.assert_close(slopes[:, 0], rate * y[:, 0], rtol=1e-3, atol=0)
+    assert error(slopes[:, 1], torch.cos(t)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y + 1e-5 * noise(1000),
+        lambda y: y.round(decimals=2),
+        lambda y: y.round(decimals=3).float().double(),
+    ],
+    ids=["noise", "rounding", "rounding and float32"],
+)
+def test_the_quiet_tail_of_a_noisy_decay_is_still_smoothed(spoil):
+    t = 20 * grid(1000)
+    y = spoil((-t).exp())
+    series = fit_even(y[:, None, None]).rates.flatten() / t[1]
+    torch.testing.assert_close(time_derivative(y, t), series)
+
+
+@pytest.mark.parametrize("size", [1e-2, 1e-7])
+def test_noise_at_random_times_is_never_taken_for_detail(size, monkeypatch):
+    t = (12 * (noise(8000).erf() / 2 + 0.5)).view(40, -1).sort().values
+    y = ((-t).exp() + size * noise(8000, 1).view(40, -1))[..., None, None]
+    mended = smooth(y, t).rates[..., 0, 0]
+    monkeypatch.setattr("solvers.spectral.time.mend_quiet_parts", lambda *parts: parts[2:4])
+    assert error(mended, -(-t).exp()) <= error(smooth(y, t).rates[..., 0, 0], -(-t).exp())
+
+
+def test_the_derivative_is_differentiable_in_the_samples():
+    t = 10 * grid(201)
+    scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+    first = time_derivative(scale * (2 * t).exp(), t)[0]
+    assert float(torch.autograd.grad(first, scale)[0]) == pytest.approx(2, rel=1e-4)
+
+
+@pytest.mark.parametrize("power", [1, 1.5], ids=["even", "uneven"])
+def test_no_operation_is_one_that_cuda_refuses_in_deterministic_mode(power):
+    refused, aten = [], torch.ops.aten
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            summing = func.overloadpacket in (aten.cumsum, aten.cumsum_)
+            if func in (aten.median.dim, aten.nanmedian.dim) or (
+                summing and args[0].is_floating_point()
+            ):
+                refused.append(func)
+            return func(*args, **kwargs or {})
+
+    t = grid(60) ** power
+    with Watch():
+        slope = time_derivative(torch.sin(t), t)
+    assert refused == []
+    assert error(slope, torch.cos(t)) < 1e-3
 
 
 def test_float32_keeps_its_dtype_and_shape():
