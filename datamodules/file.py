@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader
 from datamodules import spill
 from datamodules.base import Splits, TrajectoryData
 from datamodules.errors import InputError, require
-from datamodules.readers import archive
-from datamodules.readers.arrays import ArrayRecording
+from datamodules.readers import archive, typed
+from datamodules.readers.long import LongRecording
 from datamodules.readers.recording import Recording, assemble, on_disk
 from datamodules.readers.request import Request
+from datamodules.readers.selection import Selection
 from datamodules.readers.tabular import TableRecording
+from datamodules.readers.text import read_text
 from datamodules.splitting import DEFAULT_SHARES, check_shares, split
 from datamodules.trajectories import Trajectories
 
@@ -44,6 +46,18 @@ def find_files(paths: str | list[str]) -> list[Path]:
         require(found, f"{name}: there is no such file")
         files += found
     return files
+
+
+def _read_file(path: Path, request: Request) -> Recording:
+    suffix = path.suffix.lower()
+    if suffix in archive.SUFFIXES:
+        return Selection(archive.Archive(path, streams=request.streams), request)
+    require(not request.space, f"{path}: --data.space needs a file of arrays, not a table")
+    if suffix in typed.SPREADSHEETS:
+        table = typed.read_spreadsheet(path, request)
+    else:
+        table = (typed.read_parquet if suffix in typed.PARQUET else read_text)(path, request)
+    return (LongRecording if request.long else TableRecording)(table, request)
 
 
 def _listed(value: list[str | int] | str | int | None) -> tuple[str | int, ...]:
@@ -76,8 +90,9 @@ class FileData(TrajectoryData):
         split: list[float] | None = None,
         test_path: str | list[str] | None = None,
         context: int | None = None,
+        long: list[int | str] | None = None,
     ) -> None:
-        """Trajectories from tables (CSV, TSV, text, xlsx, Parquet) or arrays (npz, mat, HDF5).
+        """Trajectories from tables (text, xlsx, Parquet) or arrays (npz, mat, HDF5, NetCDF).
 
         Args:
             path: A file, or a list or glob of files.
@@ -90,10 +105,11 @@ class FileData(TrajectoryData):
             axes: The state arrays' axes in order, where their lengths do not tell.
             rows: A:B, to use only these data rows, as a Python slice.
             origin: When a fractional system's memory starts. By default, at the first sample.
-            date_format: A strptime format, where day and month cannot be told apart.
+            date_format: A strptime format, where the times' spelling could mean two things.
             split: The shares for training, validation and test.
             test_path: Files to test on.
             context: For test and predict, the number of leading rows that are history.
+            long: A long table's column of names and its column of values.
         """
         super().__init__()
         require(path, "name the file with --data.path")
@@ -103,6 +119,10 @@ class FileData(TrajectoryData):
         require((time is None) != (dt is None), "give either --data.time or --data.dt")
         require(dt is None or 0 < dt < math.inf, f"--data.dt must be positive, not {dt}")
         require(context is None or context >= 1, f"--data.context must be 1 or more, not {context}")
+        require(
+            long is None or len(long) == 2,
+            "--data.long takes the column of names and the column of values, as in [name,value]",
+        )
         if split is not None:
             check_shares(split)
         self.path, self.test_path, self.context = path or "", test_path, context
@@ -119,6 +139,7 @@ class FileData(TrajectoryData):
             _slice(rows),
             origin,
             date_format,
+            _listed(long),
         )
 
     def inputs(self) -> list[Path]:
@@ -129,12 +150,7 @@ class FileData(TrajectoryData):
 
     def read(self, paths: str | list[str], request: Request) -> list[Recording]:
         files = find_files(paths)
-        recordings = (
-            ArrayRecording(archive.Archive(path, streams=request.streams), request)
-            if path.suffix.lower() in archive.SUFFIXES
-            else TableRecording(path, request)
-            for path in files
-        )
+        recordings = (_read_file(path, request) for path in files)
         size = sum(path.stat().st_size for path in files)
         crowded = request.streams and len(files) > 1 and size > spill.LARGE
         return on_disk(recordings, size) if crowded else [*recordings]
@@ -186,16 +202,17 @@ class FileData(TrajectoryData):
 
     @cached_property
     def to_predict(self) -> Trajectories:
-        """With each trajectory's leading rows that have states as its history."""
+        """Each trajectory's history runs to its last measured row, and may have empty cells."""
         data = assemble(self.recordings)
-        given = data.mask.flatten(2).any(-1).int().cumprod(1).sum(1)
-        context = given.clamp(max=self.context or data.times.shape[1])
-        require(int(context.min()) >= 1, f"{self.path}: a trajectory has no state to start from")
+        allowed = data.index < (self.context or data.times.shape[1])
+        measured = data.mask.flatten(2).any(-1) & allowed
+        require(measured[:, 0].all(), f"{self.path}: a trajectory has no state to start from")
+        context = (measured * (data.index + 1)).amax(1)
+        complete = data.mask.flatten(2).all(-1) & allowed
         require(
-            (context < data.lengths).any(),
+            (complete.sum(1) < data.lengths).any(),
             f"{self.path}: every row has its states, so there is nothing to predict; "
-            "empty the cells "
-            "to fill, or give --data.context N or --horizon T",
+            "empty the cells to fill, or give --data.context N or --horizon T",
         )
         return replace(data, context=context)
 

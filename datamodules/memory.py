@@ -10,9 +10,9 @@ from torch import Tensor
 from datamodules.errors import InputError, require
 from datamodules.file import FileData
 from datamodules.readers.archive import Archive
-from datamodules.readers.arrays import ArrayRecording
 from datamodules.readers.recording import Recording
 from datamodules.readers.request import Request
+from datamodules.readers.selection import Selection
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -74,7 +74,7 @@ class ArrayData(FileData):
         )
 
     def read(self, paths: str | list[str], request: Request) -> list[Recording]:
-        return [ArrayRecording(Archive(Path("the arrays"), self._arrays), request)]
+        return [Selection(Archive(Path("the arrays"), self._arrays), request)]
 
 
 def _numbered(stem: str, count: int) -> list[str]:

@@ -1,9 +1,7 @@
-"""Named arrays in npz, mat and HDF5 files. Nothing in a file is unpickled, run or followed."""
+"""The named arrays of a file. Nothing in it is unpickled, run or followed."""
 
 import math
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -12,18 +10,18 @@ import numpy as np
 
 from datamodules import spill
 from datamodules.errors import InputError, require
-from datamodules.readers.request import check_size, locate
+from datamodules.readers import hdf5, matlab
+from datamodules.readers.request import Column, check_size, locate, matches, plain, reading
+from datamodules.readers.stored import Stored, in_memory, unreadable
 
-SUFFIXES = (".npz", ".mat", ".h5", ".hdf5", ".hdf", ".he5")
+SUFFIXES = (".npz", ".mat", ".h5", ".hdf5", ".hdf", ".he5", *hdf5.NETCDF)
 # An imaginary part below this share of the largest value is the rounding of an inverse FFT.
 IMAGINARY = 1e-5
 CHUNK = 2**16  # values
 
-Entries = dict[str, tuple[tuple[int, ...], Callable[[], np.ndarray]]]
-
 
 class Archive:
-    """The arrays of one file. Their sizes are checked before any is loaded."""
+    """The arrays of one file. Their sizes are checked before they are used."""
 
     def __init__(
         self, path: Path, arrays: dict[str, np.ndarray] | None = None, streams: bool = False
@@ -31,46 +29,64 @@ class Archive:
         """`arrays` that are in memory already stand in for the file."""
         self.path = path
         self._values, self._streams = 0, streams
-        with self._reading():
-            self._entries = (
+        with reading(path):
+            self.stored = (
                 _list(path)
                 if arrays is None
-                else {name: (values.shape, values.view) for name, values in arrays.items()}
+                else {name: in_memory(values) for name, values in arrays.items()}
             )
-        self.names = list(self._entries)
+        self.lists: dict[str, list[str]] = {}
+        for name in self.stored:
+            self.lists.setdefault(matlab.stem(name), []).append(name)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # these libraries have many ways to say that a file is broken
-            raise InputError(
-                f"{self.path}: not a readable {self.path.suffix} file of numeric arrays; it may be "
-                "empty or truncated"
-            ) from error
+    def find(self, name: Column) -> str | None:
+        """The full name of an array or a list. One in a group is also found by its last part."""
+        name, lists = str(name).strip("/"), list(self.lists)
+        if name in self.stored or name in self.lists:
+            return name
+        if matches(name, lists):
+            return lists[locate(name, lists, self.path, "array")]
+        inside = [full for full in lists if plain(full).endswith("/" + plain(name))]
+        return inside[0] if len(inside) == 1 else None
 
-    def resolve(self, name: str | int) -> str:
-        """The array's full name. One inside an HDF5 group is also found by its last part."""
-        name = str(name).strip("/")
-        inside = [full for full in self.names if full.casefold().endswith("/" + name.casefold())]
-        if name not in self.names and len(inside) == 1:
-            return inside[0]
-        return self.names[locate(name, self.names, self.path, "array")]
+    def resolve(self, name: Column) -> str:
+        lists = list(self.lists)
+        if found := self.find(name):
+            return found
+        for other, stored in self.stored.items():
+            if stored.unreadable and str(name).startswith(other + "."):
+                return other
+        return lists[locate(name, lists, self.path, "array")]
+
+    def members(self, name: str) -> list[str]:
+        return [name] if name in self.stored else self.lists[name]
+
+    def rank(self, name: str) -> int:
+        """The number of axes that are longer than one."""
+        return sum(size > 1 for size in self.stored[self.members(name)[0]].shape)
+
+    def short(self, names: list[str]) -> dict[str, str]:
+        """Each without its groups, structs and subscripts, unless that makes two the same."""
+        mark = "." if self.path.suffix.lower() == ".mat" else "/"
+        short = {name: matlab.stem(name).rsplit(mark, 1)[-1] for name in names}
+        return short if len(set(short.values())) == len(short) else {name: name for name in names}
 
     def raw(self, name: str) -> np.ndarray:
-        shape, load = self._entries[name]
-        self._values += math.prod(shape)
+        stored = self.stored[self.members(name)[0]]
+        require(
+            name in self.stored and not stored.unreadable,
+            f"{self.path}: {name!r} cannot be read, as it is {stored.unreadable or 'a list'}; "
+            "save its numbers as a plain array",
+        )
+        self._values += math.prod(stored.shape)
         check_size(self.path, self._values, self._streams)
-        with self._reading():
-            return load()
+        with reading(self.path):
+            return stored.load()
 
     def real(self, name: str) -> np.ndarray:
         values = self.raw(name)
-        if values.dtype.names == ("real", "imag"):
-            values = values["real"] + 1j * values["imag"]
         require(values.dtype.kind in "biufc", f"{self.path}: array {name!r} is not numeric")
+        require(values.size, f"{self.path}: array {name!r} is empty")
         if values.dtype.kind == "c":
             real = np.nanmax(np.abs(values.imag)) <= IMAGINARY * np.nanmax(np.abs(values.real))
             require(
@@ -86,26 +102,16 @@ class Archive:
         return spill.contiguous(values, np.float64)
 
 
-def _list(path: Path) -> Entries:
+def _list(path: Path) -> dict[str, Stored]:
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return _list_npz(path)
     import h5py
 
-    if path.suffix.lower() == ".npz":
-        return _list_npz(path)
-    if path.suffix.lower() != ".mat" or h5py.is_hdf5(path):
-        return _list_hdf5(path)
-    from scipy.io import loadmat, whosmat
-
-    def loader(name: str, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
-        def load() -> np.ndarray:
-            check_size(path, math.prod(shape))  # this format cannot stream
-            return loadmat(path, variable_names=[name])[name]
-
-        return load
-
-    numeric = [
-        entry for entry in whosmat(path) if entry[2] not in ("struct", "cell", "object", "sparse")
-    ]
-    return {name: (shape, loader(name, shape)) for name, shape, _ in numeric}
+    if suffix == ".mat":
+        return matlab.list_new(path) if h5py.is_hdf5(path) else matlab.list_old(path)
+    classic = suffix in hdf5.NETCDF and not h5py.is_hdf5(path)
+    return hdf5.list_classic(path) if classic else hdf5.list_hdf5(path)
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -125,40 +131,14 @@ def _load_npy(path: Path, member: str) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def _list_npz(path: Path) -> Entries:
-    entries: Entries = {}
+def _list_npz(path: Path) -> dict[str, Stored]:
+    entries = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             with archive.open(member) as file:
                 shape, _, dtype = _npy_header(file)
-            if not dtype.hasobject:
-                entries[member.removesuffix(".npy")] = (shape, partial(_load_npy, path, member))
-    return entries
-
-
-def _list_hdf5(path: Path) -> Entries:
-    import h5py
-
-    def loader(name: str) -> Callable[[], np.ndarray]:
-        def load() -> np.ndarray:
-            with h5py.File(path, "r") as file:
-                stored = file[name]
-                if spill.is_large(stored.shape or (), stored.dtype):
-                    stored.read_direct(values := spill.empty(stored.shape, stored.dtype))
-                else:
-                    values = np.asarray(stored[()])
-            return values.T if path.suffix.lower() == ".mat" else values  # MATLAB's own axis order
-
-        return load
-
-    entries: Entries = {}
-
-    def visit(name: str, item: object) -> None:  # h5py visits hard links only
-        if isinstance(item, h5py.Dataset) and not (
-            item.external or item.is_virtual or item.dtype.hasobject
-        ):
-            entries[name] = (item.shape or (), loader(name))
-
-    with h5py.File(path, "r") as file:
-        file.visititems(visit)
+            stored = Stored(shape, partial(_load_npy, path, member))
+            entries[member.removesuffix(".npy")] = (
+                unreadable("pickled") if dtype.hasobject else stored
+            )
     return entries

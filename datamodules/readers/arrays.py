@@ -1,22 +1,26 @@
 """A file's named arrays as trajectories, on a periodic grid if it has one."""
 
 import itertools
+import math
 
 import numpy as np
+import pandas as pd
 
 from datamodules import spill
 from datamodules.errors import InputError, require
 from datamodules.readers.archive import Archive
-from datamodules.readers.axes import RUN, STATE, TIME, Arrangement, arrange, named_roles
+from datamodules.readers.axes import NAMED, RUN, STATE, TIME, Arrangement, arrange, named_roles
 from datamodules.readers.clock import Clock
+from datamodules.readers.matlab import suffixed
 from datamodules.readers.periodic import repeats_end, spacing
-from datamodules.readers.recording import Recording, elapsed, times_ahead
+from datamodules.readers.recording import Samples, elapsed, times_ahead
 from datamodules.readers.request import Request, check_size
 from datamodules.trajectories import Names
 
 
-class ArrayRecording(Recording):
-    def __init__(self, archive: Archive, request: Request) -> None:
+class ArrayRecording(Samples):
+    def __init__(self, archive: Archive, request: Request, listed: bool = False) -> None:
+        """Arrays that are `listed`, in the cells of a list, hold one trajectory each."""
         require(len(request.space) <= 3, "--data.space takes up to three coordinates")
         self.path = path = archive.path
         self._archive, self._request = archive, request
@@ -34,8 +38,10 @@ class ArrayRecording(Recording):
         if times is not None:
             self._lengths[TIME] = len(times)
         self._state_names = [archive.resolve(name) for name in request.states]
-        states, state_names = self._gather(self._state_names, complete=True)
         self._control_names = [archive.resolve(name) for name in request.controls]
+        self._components = listed or self._is_matlab_solution()
+        self._short = archive.short(self._state_names + self._control_names)
+        states, state_names = self._gather(self._state_names, complete=True)
         controls, control_names = self._gather(self._control_names, complete=False)
         self.names = Names(state_names, control_names, request.space)
         if times is None:
@@ -55,6 +61,28 @@ class ArrayRecording(Recording):
             self.periods = (*self.periods, step * states.shape[axis])
         self._store(states, controls)
 
+    def _is_matlab_solution(self) -> bool:
+        """MATLAB's solvers and Simulink give all states as one matrix, with a column for each."""
+        shape, *others = (
+            self._archive.stored[name].shape for name in self._state_names + self._control_names
+        )
+        signals = all(math.prod(other) == max(shape, default=0) for other in others)
+        lone = len(self._state_names) == 1 and not self._request.space
+        return self.path.suffix.lower() == ".mat" and lone and signals
+
+    def _named_axes(self, name: str) -> tuple[str | None, ...]:
+        """The roles that the array's dimension names give its axes, if the coordinates have any."""
+        archive = self._archive
+        coordinates = {space: archive.resolve(space) for space in self._request.space}
+        coordinates |= {TIME: self._time_name} if self._time_name else {}
+        known = {archive.stored[other].dimensions: role for role, other in coordinates.items()}
+        if any(len(dimensions) != 1 for dimensions in known) or len(known) < len(coordinates):
+            return ()
+        return tuple(
+            known.get((dimension,)) or NAMED.get(dimension.rsplit("/", 1)[-1].casefold())
+            for dimension in archive.stored[name].dimensions
+        )
+
     def _vector(self, name: str) -> np.ndarray:
         values = self._archive.real(name).astype(np.float64).squeeze()
         if values.ndim == 2:  # a copy for each trajectory, or a meshgrid
@@ -72,21 +100,24 @@ class ArrayRecording(Recording):
         for name in names:
             values = self._archive.real(name)
             alone = complete and len(names) == 1 and not request.space and not request.controls
+            named = () if given else self._named_axes(name)
+            named = named if self._time_name or TIME in named else ()
             arranged = arrange(
                 self.path,
                 name,
                 values.shape,
                 self._lengths,
-                given,
+                given or tuple(role or RUN for role in named),
                 self._twins,
                 complete=complete,
-                alone=alone,
+                alone=alone and not (given or self._components or RUN in named),
+                components=self._components,
             )
             values = arranged.to_standard(values, self._order)
             if complete:
                 self._lengths |= {RUN: values.shape[0], TIME: values.shape[1]}
             self._arranged[name] = arranged
-            short, count = name.rsplit("/", 1)[-1], values.shape[-1]
+            short, count = self._short[name], values.shape[-1]
             labels += [short] if count == 1 else [f"{short}{k}" for k in range(count)]
             parts.append(values)
         shape = [self._lengths[role] for role in self._order[:-1]]
@@ -119,7 +150,10 @@ class ArrayRecording(Recording):
                 f"{self.path}: the control {self.names.controls[where[-1]]!r} is missing at "
                 f"sample {where[1]}; fill it in"
             )
-        clock = Clock(self._clock)
+        since = self._archive.stored[self._time_name].since if self._time_name else ""
+        clock = Clock(
+            self._clock, pd.to_datetime(since, utc=True, errors="coerce") if since else None
+        )
         if request.horizon is not None:
             ahead = times_ahead(
                 self._clock, clock.span(request.horizon, "--horizon"), request.dt, self.path
@@ -132,7 +166,7 @@ class ArrayRecording(Recording):
             )
         origin = None if request.origin is None else clock.instant(request.origin, "--data.origin")
         self.lengths = np.full(len(states), len(self._clock))
-        self.times = np.tile(elapsed(self._clock, origin, self.path), len(states))
+        self.times = np.tile(elapsed(self._clock, states[0], origin, self.path), len(states))
         states = states if request.space else states.astype(np.float64)
         self.states, self.controls = (
             spill.contiguous(x).reshape(len(self.times), *x.shape[2:]) for x in (states, controls)
@@ -154,13 +188,13 @@ class ArrayRecording(Recording):
             count = (
                 [size for size in shape if size != 1][roles.index(STATE)] if STATE in roles else 1
             )
-            arrays[name + suffix] = Arrangement(shape, roles).restore(
+            arrays[suffixed(name, suffix)] = Arrangement(shape, roles).restore(
                 values[..., :count], self._order
             )
             values = values[..., count:]
         return arrays
 
-    def filled(
+    def changed(
         self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         states = np.where(replace, states, self.states).astype(self.states.dtype)
@@ -169,12 +203,10 @@ class ArrayRecording(Recording):
         )
         for suffix, values in extra.items():
             arrays |= self._as_saved(values, self._state_names, suffix)
-        others = {
-            name: self._archive.raw(name) for name in self._archive.names if name not in arrays
-        }
         if self._time_name is not None:
-            saved, times = others[self._time_name], self._clock[:: self._samples.step or 1]
-            if saved.size != len(times) or self._request.rows:
-                column = saved.ndim == 2 and saved.shape[1] == 1
-                others[self._time_name] = times[:, None] if column else times
-        return others | arrays
+            shape = self._archive.stored[self._time_name].shape
+            times = self._clock[:: self._samples.step or 1]
+            if math.prod(shape) != len(times) or self._request.rows:
+                column = len(shape) == 2 and shape[1] == 1
+                arrays[self._time_name] = times[:, None] if column else times
+        return arrays

@@ -12,6 +12,8 @@ from datamodules.readers.request import plain
 TIME, RUN, STATE = "time", "trajectory", "state"
 # An unexplained axis of a lone array could list this many states as well as trajectories.
 MOST_COMPONENTS = 12
+NAMED = {"t": TIME, "time": TIME} | dict.fromkeys(("state", "states", "component"), STATE)
+NAMED |= dict.fromkeys(("run", "trajectory", "member", "realization"), RUN)
 
 
 class Arrangement(NamedTuple):
@@ -34,8 +36,7 @@ class Arrangement(NamedTuple):
 
 def named_roles(axes: tuple[str, ...], time: object, space: tuple[str, ...]) -> tuple[str, ...]:
     """`--data.axes` as roles. A name that is nothing else stands for the trajectories."""
-    known = {"t": TIME, "time": TIME, "state": STATE, "states": STATE, "component": STATE}
-    known |= {plain(time): TIME} | {plain(name): name for name in space}
+    known = NAMED | {plain(time): TIME} | {plain(name): name for name in space}
     roles = tuple(known.get(plain(axis), RUN) for axis in axes)
     require(
         not roles or (len(set(roles)) == len(roles) and {TIME, *space} <= set(roles)),
@@ -55,16 +56,18 @@ def arrange(
     *,
     complete: bool,
     alone: bool = False,
+    components: bool = False,
 ) -> Arrangement:
     """Match axes to roles by `lengths`. Roles that are not in it may have any length.
 
     `given` settles a tie, and `twins` are pairs of space axes whose order makes no difference.
-    A `complete` array has every axis of time and space.
+    A `complete` array has every axis of time and space. An axis that is left over lists
+    trajectories, or `components` if it is short. For a state that is `alone`, it could be either.
     """
     sizes = tuple(size for size in shape if size > 1)
     if len(given) == len(shape):
         given = tuple(role for role, size in zip(given, shape, strict=True) if size > 1)
-    roles = list(dict.fromkeys([*lengths, TIME, RUN, *given]))
+    roles = list(dict.fromkeys([*lengths, TIME, RUN, *given, *[STATE] * components]))
     needed = (
         {role for role in roles if role not in (RUN, STATE) and lengths.get(role) != 1}
         if complete
@@ -76,6 +79,9 @@ def arrange(
         if needed <= set(option)
         and all(lengths.get(r, s) == s for r, s in zip(option, sizes, strict=True))
     ]
+    if components and not given:
+        short = [o for o in options if STATE in o and sizes[o.index(STATE)] <= MOST_COMPONENTS]
+        options = short or [o for o in options if STATE not in o]
     if given:
         options = [o for o in options if o == tuple(role for role in given if role in o)]
     for a, b in (sorted(pair, key=roles.index) for pair in twins if not given):
@@ -83,15 +89,11 @@ def arrange(
     described = ", ".join(f"{role} {length}" for role, length in lengths.items())
     require(
         options,
-        f"{path}: the shape {shape} of array {name!r} does not fit the lengths ({described})",
+        f"{path}: the shape {shape} of array {name!r} does not fit the lengths ({described}). "
+        "If one of its axes lists components, call that `state` in --data.axes",
     )
     choices = [f"[{','.join(option)}]" for option in options[:2]]
-    if (
-        alone
-        and not given
-        and RUN in options[0]
-        and sizes[options[0].index(RUN)] <= MOST_COMPONENTS
-    ):
+    if alone and RUN in options[0] and sizes[options[0].index(RUN)] <= MOST_COMPONENTS:
         choices = [choices[0], choices[0].replace(RUN, STATE)]
     if len(choices) > 1:
         raise InputError(

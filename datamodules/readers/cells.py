@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import InputError
-from datamodules.readers.table import Table
+from datamodules.readers.table import Table, as_text
 
 EMPTY = ("", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-", "--", "?")
 GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+"  # a whole number, with a mark between its thousands
@@ -14,7 +14,7 @@ GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+"  # a whole number, with a mark bet
 
 def text(column: pd.Series) -> pd.Series:
     """The cells as stripped text, with "" for every way of writing an empty one."""
-    cells = column.astype(str).fillna("").str.strip()
+    cells = as_text(column).str.strip()
     return cells.mask(cells.str.lower().isin(EMPTY), "")
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import numpy as np
@@ -35,6 +35,10 @@ ORDERS = (
 )
 ZONES = ("", "%z", " %z", " UTC", " GMT")
 SECOND = pd.Timedelta(seconds=1)
+DAY = 86400
+# Times without a date, by the seconds in their last field. The first field may be any size.
+STOPWATCHES = {"%H:%M:%S": 1, "%H:%M": 60, "%M:%S": 1}
+STOPWATCH = r"^(?:(\d+) days?,? )?(\d+):(\d\d)(?::(\d\d))?([.,]\d+)?$"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Clock:
     values: np.ndarray
     epoch: pd.Timestamp | None = None
     spelling: str | None = None
+    period: float = np.inf  # after which a clock without dates has been seen to start again
 
     def instant(self, value: float | str, option: str) -> float:
         """An option's time, on this clock."""
@@ -56,7 +61,7 @@ class Clock:
     def span(self, value: float | str, option: str) -> float:
         """An option's duration. For dates it may have a unit, as in '30 days'."""
         with suppress(ValueError):
-            timed = self.epoch is not None and isinstance(value, str)
+            timed = (self.epoch or self.spelling) is not None and isinstance(value, str)
             return float(pd.Timedelta(value) / SECOND if timed else value)
         raise InputError(
             f"{option} {value!r} is not a duration; give a number, or for dates '30 days'"
@@ -64,6 +69,8 @@ class Clock:
 
     def spell(self, values: np.ndarray, like: object) -> list[object]:
         """Times written as the cell `like` is."""
+        if self.epoch is None and self.spelling:
+            return [_spelt(value % self.period, self.spelling) for value in values.round(6)]
         if self.epoch is None:
             rounded = [float(f"{value:.15g}") for value in values]
             return [f"{value:.15g}" for value in rounded] if isinstance(like, str) else [*rounded]
@@ -75,7 +82,8 @@ class Clock:
         return list(stamps.strftime(self.spelling))
 
 
-def read_clock(table: Table, position: int, date_format: str | None) -> Clock:
+def read_clock(table: Table, position: int, date_format: str | None, series: np.ndarray) -> Clock:
+    """Rows with the same number in `series` follow each other in time."""
     column = table.frame[position]
     if pd.api.types.is_datetime64_any_dtype(column):
         return _dated(pd.to_datetime(column, utc=True), None)
@@ -87,8 +95,8 @@ def read_clock(table: Table, position: int, date_format: str | None) -> Clock:
         if 2 * np.isfinite(cells.parse(sample, position)).sum() >= written:
             return _numbered(cells.numbers(table, position), column.index)
     written_cells = cells.text(column).str.replace(r"\s+", " ", regex=True)
-    if date_format is None and written_cells.str.fullmatch(r"(\d+:\d\d(:\d\d)?([.,]\d+)?)?").all():
-        return _stopwatch(written_cells)
+    if date_format in (None, *STOPWATCHES) and written_cells.str.match(f"{STOPWATCH}|$").all():
+        return _stopwatch(table, position, written_cells, date_format, series)
     return _dates(table, position, written_cells, date_format)
 
 
@@ -107,13 +115,58 @@ def _numbered(values: np.ndarray, index: pd.Index) -> Clock:
     return Clock(values)
 
 
-def _stopwatch(written: pd.Series) -> Clock:
-    """h:mm:ss or m:ss, as seconds. A clock that falls back by most of a day has passed midnight."""
-    parts = written.str.replace(",", ".").str.split(":")
-    seconds = parts.map(lambda p: sum(float(x or "nan") * 60**k for k, x in enumerate(p[::-1])))
-    return Clock(
-        np.unwrap(seconds.to_numpy(), period=86400) if seconds.notna().all() else seconds.to_numpy()
+def _stopwatch(
+    table: Table, position: int, written: pd.Series, form: str | None, series: np.ndarray
+) -> Clock:
+    """Times of day, or durations, in seconds."""
+    fields = written.str.replace(",", ".").str.extract(STOPWATCH).astype(np.float64)
+    days, first, second, third, fraction = fields.to_numpy().T
+    short = np.isnan(third) & ~np.isnan(first)
+
+    def read(form: str) -> Clock:
+        pair = 60 * first + second
+        values = np.where(short, pair * STOPWATCHES[form], 60 * pair + third)
+        values += DAY * np.nan_to_num(days) + np.nan_to_num(fraction)
+        clock = Clock(values, None, form if short[~np.isnan(first)].all() else "%H:%M:%S")
+        return _unwrapped(clock, 3600 if clock.spelling == "%M:%S" else DAY, series)
+
+    if form or not short.any() or not np.isnan(fraction[short]).all():
+        return read(form or "%M:%S")
+    hours = read("%H:%M")
+    # Two fields are a time of day, unless they could as well be a stopwatch's.
+    if np.nanmax(first) < 24 and (np.nanmin(first) > 0 or hours.period == DAY):
+        return hours
+    line = written.index[short][-1]
+    raise InputError(
+        f"{table.place(line, position)}: {written[line]!r} could be hours and minutes or minutes "
+        "and seconds; give --data.date_format '%H:%M' or '%M:%S'"
     )
+
+
+def _unwrapped(clock: Clock, period: float, series: np.ndarray) -> Clock:
+    """Past midnight, or the full hour, where that puts a series' rows in order."""
+    values = clock.values.copy()
+    if np.nanmax(values) >= period:
+        return clock
+    known = np.flatnonzero(~np.isnan(values))
+    for places in pd.Series(known).groupby(series[known]).indices.values():
+        steps = np.diff(values[known[places]])
+        falling = (steps < 0) & (steps > -period / 2)
+        way = -1 if 2 * falling.sum() > len(steps) else 1  # some logs have the newest row first
+        back = way * steps < 0
+        if (np.abs(steps[back]) >= period / 2).all():
+            values[known[places[1:]]] += way * period * back.cumsum()
+    wrapped = not np.array_equal(values, clock.values, equal_nan=True)
+    return replace(clock, values=values, period=period) if wrapped else clock
+
+
+def _spelt(seconds: float, form: str) -> str:
+    minutes, rest = divmod(seconds, 60)
+    last = f"{rest:09.6f}".rstrip("0").rstrip(".")
+    if form == "%M:%S":
+        return f"{minutes:02.0f}:{last}"
+    clock = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}"
+    return clock if form == "%H:%M" and rest == 0 else f"{clock}:{last}"
 
 
 def _dated(stamps: pd.Series, spelling: str | None) -> Clock:

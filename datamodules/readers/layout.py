@@ -3,10 +3,12 @@
 import csv
 import re
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 from datamodules.readers.request import Column, matches
 
+HEAD_LINES = 400  # within which the table has to start
 SPACES = " "
 SEPARATORS = ("\t", ";", "|", ",", SPACES)
 # A line's start that makes it a comment. A spreadsheet's #N/A or #DIV/0! does not.
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
     names: list[str]  # empty where there is no header
     first_row: int  # the line on which the data start, from 0
     width: int
+    heading: str = ""  # the first word of a line that stands alone between header and data
 
 
 def cells(line: str, separator: str) -> list[str]:
@@ -62,16 +65,20 @@ def by_names(
     rows: list[list[str]], wanted: tuple[Column, ...], separator: str | None
 ) -> Layout | None:
     """The layout in which one line has every wanted name, and data follow soon after."""
-    best = None
+    best, named = None, [name for name in wanted if isinstance(name, str)]
     for line, row in enumerate(rows):
+        if best is not None and line >= best.first_row:
+            break
         names = _names(row, separator)
-        found = [matches(name, names) for name in wanted if isinstance(name, str)]
-        if not found or not all(found):
+        columns = [*takewhile(bool, (matches(name, names) for name in named))]
+        if not named or len(columns) < len(named):
             continue
-        columns = [places[0] for places in found]
-        first = next((k for k in range(line + 1, len(rows)) if _has_value(rows[k], columns)), None)
+        places = [found[0] for found in columns]
+        first = next((k for k in range(line + 1, len(rows)) if _has_value(rows[k], places)), None)
         if first is not None and (best is None or first == best.first_row):
-            best = Layout(names, first, _width(rows[first:], names))
+            above = rows[first - 1] if first - 1 > line else []
+            word = re.match(r"[^\W\d]+", above[0]) if above and not any(above[1:]) else None
+            best = Layout(names, first, _width(rows[first:], names), word[0] if word else "")
     return best
 
 
@@ -108,9 +115,22 @@ def _width(rows: list[list[str]], names: list[str]) -> int:
     return max(len(names), lengths.most_common(1)[0][0] if lengths else 0)
 
 
+def _padded(lines: list[str], rows: list[list[str]]) -> list[list[str]]:
+    """Where wide gaps part a line into one name for each column, single spaces are in the names."""
+    width = _width(rows[-50:], [])
+    wide = [re.split(r"\s{2,}|\t", line.strip()) for line in lines]
+    return [
+        names
+        if len(_names(names, SPACES)) == width < len(_names(row, SPACES)) and not _values(names)
+        else row
+        for names, row in zip(wide, rows, strict=True)
+    ]
+
+
 def find(lines: list[str], wanted: tuple[Column, ...]) -> tuple[str, Layout] | None:
     """The separator and layout of a text file's first lines."""
     tables = {separator: [cells(line, separator) for line in lines] for separator in SEPARATORS}
+    tables[SPACES] = _padded(lines, tables[SPACES])
     named = [(s, layout) for s, rows in tables.items() if (layout := by_names(rows, wanted, s))]
 
     def parted(separator: str) -> bool:

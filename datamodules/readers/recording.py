@@ -1,7 +1,7 @@
 """A file's samples in order of trajectory and time, and their assembly into `Trajectories`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,9 +19,11 @@ Contents: TypeAlias = pd.DataFrame | dict[str, np.ndarray]
 
 # The most rows that `--horizon` adds to a trajectory.
 MOST_AHEAD = 10_000_000
+# A ratio of roughness that noise alone does not give.
+CLEARLY = 2.0
 
 
-class Recording(ABC):
+class Samples:
     """Trajectories one after another along the first axis of `times`, `states` and `controls`."""
 
     path: Path
@@ -31,6 +33,10 @@ class Recording(ABC):
     states: np.ndarray
     controls: np.ndarray
     periods: tuple[float, ...] = ()
+
+
+class Recording(Samples, ABC):
+    """A whole file's samples."""
 
     @abstractmethod
     def filled(
@@ -42,22 +48,36 @@ class Recording(ABC):
         """
 
 
-def elapsed(times: np.ndarray, origin: float | None, path: Path) -> np.ndarray:
+def elapsed(times: np.ndarray, states: np.ndarray, origin: float | None, path: Path) -> np.ndarray:
     """One trajectory's increasing times, from its origin, without the jitter of their rounding."""
     if origin is not None:
         require(
             origin <= times[0], f"{path}: --data.origin is after the first sample, at {times[0]:g}"
         )
-    return _evened(times) if origin is None else _evened(times) + (times[0] - origin)
-
-
-def _evened(times: np.ndarray) -> np.ndarray:
-    """times − times[0], on an even grid if only the digits that were saved keep them off it."""
     since = times - times[0]
+    even = _evened(times, since)
+    if even is not since and _roughness(even, states) > CLEARLY * _roughness(since, states):
+        even = since  # the times only look rounded: the states were sampled right at them
+    return even if origin is None else even + (times[0] - origin)
+
+
+def _roughness(times: np.ndarray, states: np.ndarray) -> float:
+    """The size of the first samples' third divided differences, which wrong times inflate."""
+    times, states = times[:500], states[:500]
+    values = states.reshape(len(times), -1)[:, :64].astype(np.float64)
+    for order in (1, 2, 3):
+        values = np.diff(values, axis=0) / (times[order:] - times[:-order])[:, None]
+    return float(np.nansum(np.abs(values)))
+
+
+def _evened(times: np.ndarray, since: np.ndarray) -> np.ndarray:
+    """`since`, on an even grid if only the decimals saved in `times` keep it off one."""
     blocks = (since[k : k + 2**15 + 1] for k in range(0, len(since) - 1, 2**15))
     if len(times) < 4 or all(
         np.abs(np.diff(b) - since[1]).max() <= 1e-7 * since[1] for b in blocks
     ):
+        return since
+    if (times == np.round(times)).all():
         return since
     steps = np.diff(since)
     ends = np.concatenate([times[:20], times[-20:]])
@@ -102,13 +122,18 @@ def on_disk(recordings: Iterable[Recording], size: int) -> list[Recording]:
     return moved
 
 
-def assemble(recordings: list[Recording]) -> Trajectories:
+def check_alike(recordings: Sequence[Samples]) -> None:
     first = recordings[0]
     for other in recordings[1:]:
         same = other.states.shape[1:] == first.states.shape[1:] and np.allclose(
             other.periods, first.periods
         )
         require(same, f"{other.path}: its grid or its states differ from those of {first.path}")
+
+
+def assemble(recordings: list[Recording]) -> Trajectories:
+    check_alike(recordings)
+    first = recordings[0]
     lengths = np.concatenate([recording.lengths for recording in recordings])
     longest = int(lengths.max())
     size, even = len(lengths) * longest, bool((lengths == longest).all())
@@ -141,7 +166,7 @@ def times_ahead(times: np.ndarray, horizon: float, dt: float | None, path: Path)
     require(
         dt or len(times) > 1, f"{path}: --horizon needs two rows, or --data.dt, to know the step"
     )
-    step = dt or float(np.median(np.diff(_evened(times))[-11:]))
+    step = dt or float(np.median(np.diff(_evened(times, times - times[0]))[-11:]))
     count = max(1, int(horizon / step + 1e-6))
     require(
         count <= MOST_AHEAD, f"--horizon would add {count:,} rows, and the limit is {MOST_AHEAD:,}"

@@ -1,7 +1,10 @@
 """What the user asked to read from a file, and how a name is matched."""
 
 import difflib
-from collections.abc import Sequence
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +31,7 @@ class Request:
     rows: slice | None = None
     origin: float | str | None = None
     date_format: str | None = None
+    long: tuple[Column, ...] = ()
     # A file for a fitted model may hold one trajectory, and so lack the column that parts them.
     trajectory_optional: bool = False
     # For `predict`: keep all of the file, and add rows that reach this far past its end.
@@ -41,7 +45,12 @@ class Request:
 
     @property
     def numeric(self) -> tuple[Column, ...]:
-        return (*([] if self.time is None else [self.time]), *self.states, *self.controls)
+        values = self.long[1:] or (*self.states, *self.controls)
+        return (*([] if self.time is None else [self.time]), *values)
+
+    @property
+    def labels(self) -> tuple[Column, ...]:
+        return (*([] if self.trajectory is None else [self.trajectory]), *self.long[:1])
 
 
 def plain(name: object) -> str:
@@ -71,9 +80,35 @@ def locate(name: Column, names: Sequence[str], path: Path, kind: str = "column")
     )
 
 
+def distinct(names: Sequence[str], spell: Callable[[str], str] = str) -> list[str]:
+    """The names as a format can `spell` them, numbered where they would then be the same."""
+    taken, result = {name for name in names if spell(name) == name}, []
+    for index, name in enumerate(names):
+        new = stem = spell(name)
+        if new != name or name in names[:index]:
+            numbered = (f"{stem}_{k}" for k in itertools.count(2))
+            new = next(other for other in itertools.chain([stem], numbered) if other not in taken)
+            logging.getLogger(__name__).warning("Note: %r is written as %r.", name, new)
+        taken.add(new)
+        result.append(new)
+    return result
+
+
 def check_size(path: Path, values: int, streams: bool = False) -> None:
     most = MOST_STREAMED if streams else MOST_VALUES
     require(
         values <= most,
         f"{path}: it holds about {values:,} values, and the limit is {most:,}; save a part of it",
     )
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError, PermissionError):
+        raise
+    except Exception as error:  # the libraries have many ways to say that a file is broken
+        raise InputError(
+            f"{path}: not a readable {path.suffix} file; it may be empty or truncated"
+        ) from error

@@ -1,7 +1,7 @@
 """A table's rows as trajectories."""
 
 import math
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,56 +11,64 @@ from datamodules.readers import cells
 from datamodules.readers.clock import Clock, read_clock
 from datamodules.readers.recording import Recording, elapsed, times_ahead
 from datamodules.readers.request import Request, matches
-from datamodules.readers.table import read_table
+from datamodules.readers.table import Table, as_text
 from datamodules.trajectories import Names
 
 # The most empty control cells in a row that a fit or a test bridges by interpolation.
 LONGEST_CONTROL_GAP = 5
+# Sorting a shuffled table passes from one ordered stretch of rows to another about twice for each
+# stretch, and a stray row costs three such passes. More are the mark of runs laid over each other.
+MOST_CROSSINGS = 4
+PARTING = "name the column that parts them with --data.trajectory"
 
 
 class TableRecording(Recording):
-    def __init__(self, path: Path, request: Request) -> None:
-        require(
-            not request.space, f"{path}: --data.space needs arrays (npz, mat or HDF5), not a table"
-        )
-        self.path, self._request = path, request
-        self._table = table = read_table(path, request)
-        self._time = None if request.time is None else table.position(request.time)
-        self._states = [table.position(column) for column in request.states]
-        self._controls = [table.position(column) for column in request.controls]
+    def __init__(self, table: Table, request: Request) -> None:
+        self.path, self._table, self._request = table.path, table, request
+        self._time = None if request.time is None else table.position(request.time, request)
         self._run = self._run_position()
-        used = [k for k in (self._time, self._run, *self._states, *self._controls) if k is not None]
-        twice = next((k for k in used if used.count(k) > 1), 0)
-        require(
-            len(set(used)) == len(used),
-            f"{path}: column {table.name(twice)!r} is named twice in the options",
-        )
-        self.names = Names(
-            *(tuple(map(table.name, part)) for part in (self._states, self._controls))
-        )
+        columns, labels = self._find_channels()
+        used = [k for k in (self._time, self._run, *columns) if k is not None]
+        twice = [table.name(k) for k in used if used.count(k) > 1]
+        twice += [name for name in labels if request.long and labels.count(name) > 1]
+        if twice:
+            raise InputError(f"{self.path}: column {twice[0]!r} is named twice in the options")
+        self._count = len(request.states)
+        self.names = Names(tuple(labels[: self._count]), tuple(labels[self._count :]))
         self._drop_empty_rows()
+        self._last_line = table.frame.index[-1]
+        self._blocks = np.zeros(len(table.frame), np.int8)
         self._clock = self._read_clock()
+        if self._run is None and not request.long:
+            self._find_blocks()
         self._collect()
         if request.horizon is not None:
             self._extend(self._clock.span(request.horizon, "--horizon"))
+
+    def _find_channels(self) -> tuple[list[int], list[str]]:
+        """The columns in use, and the names of the states and then the controls."""
+        asked = (*self._request.states, *self._request.controls)
+        self._channels = [self._table.position(column, self._request) for column in asked]
+        return self._channels, [self._table.name(position) for position in self._channels]
 
     def _run_position(self) -> int | None:
         column = self._request.trajectory
         if column is None:
             return None
         absent = isinstance(column, str) and not matches(column, self._table.names)
-        return (
-            None if absent and self._request.trajectory_optional else self._table.position(column)
-        )
+        if absent and self._request.trajectory_optional:
+            return None
+        return self._table.position(column, self._request)
 
     def _drop_empty_rows(self) -> None:
         frame = self._table.frame
         empty = np.ones(len(frame), bool)
-        for position in frame:
+        for position in sorted(frame, key=lambda k: frame[k].dtype.kind not in "iuf"):
             column = frame[position]
-            numeric = pd.api.types.is_numeric_dtype(column)
-            blank = column.isna() if numeric else column.astype(str).fillna("").str.strip() == ""
-            empty &= blank.to_numpy()
+            if pd.api.types.is_numeric_dtype(column):
+                empty &= column.isna().to_numpy()
+            else:
+                empty[empty] = (as_text(column[empty]).str.strip() == "").to_numpy()
             if not empty.any():
                 break
         frame = frame[~empty] if empty.any() else frame
@@ -68,28 +76,36 @@ class TableRecording(Recording):
         require(len(self._table.frame), f"{self.path}: there are no data rows to read")
 
     def _read_clock(self) -> Clock:
+        series = self._series()
         if self._time is not None:
-            return read_clock(self._table, self._time, self._request.date_format)
-        runs = self._runs()
+            return read_clock(self._table, self._time, self._request.date_format, series)
         count = (
-            pd.Series(runs).groupby(runs).cumcount().to_numpy()
-            if runs.any()
-            else np.arange(len(runs))
+            pd.Series(series).groupby(series).cumcount().to_numpy()
+            if series.any()
+            else np.arange(len(series))
         )
         return Clock(count * (self._request.dt or 1.0))
 
-    def _runs(self) -> np.ndarray:
+    def _find_blocks(self) -> None:
+        """A run starts where, after a heading or an empty line, the time is the first again."""
+        times, lines = self._clock.values, self._table.frame.index
+        if lines[-1] - lines[0] >= len(lines):
+            again = (np.diff(lines) > 1) & (times[1:] == times[0]) & (times[:-1] > times[0])
+            self._blocks = np.append(0, again.cumsum())
+
+    def _series(self) -> np.ndarray:
         """Each row's trajectory, numbered in order of appearance, or −1 for an empty cell."""
         if self._run is None:
-            return np.zeros(len(self._table.frame), np.int8)
-        column = self._table.frame[self._run]
-        if not pd.api.types.is_numeric_dtype(column):
-            column = cells.text(column).replace("", None)
-        return pd.factorize(column)[0]
+            return self._blocks
+        codes, labels = pd.factorize(self._table.frame[self._run])
+        merged = pd.factorize(cells.text(pd.Series(labels, dtype=object)).replace("", None))[0]
+        return np.append(merged, -1)[codes]
 
-    def _columns(self, positions: list[int]) -> np.ndarray:
-        values = np.empty((len(self._table.frame), len(positions)), order="F")
-        for index, position in enumerate(positions):
+    _runs = _series  # in a long table they differ: a run has a series for each name
+
+    def _values(self) -> np.ndarray:
+        values = np.empty((len(self._table.frame), len(self._channels)), order="F")
+        for index, position in enumerate(self._channels):
             values[:, index] = cells.numbers(self._table, position)
         return values
 
@@ -98,8 +114,7 @@ class TableRecording(Recording):
 
     def _collect(self) -> None:
         times, runs = self._clock.values, self._runs()
-        values = self._columns(self._states + self._controls)
-        count = len(self._states)
+        values, count = self._values(), self._count
         self._twins = np.zeros((2, 0), int)
         same = runs[1:] == runs[:-1]
         in_order = ((runs[1:] > runs[:-1]) | same & (times[1:] > times[:-1])).all()
@@ -115,8 +130,10 @@ class TableRecording(Recording):
             times, values = times[self._rows], values[self._rows]
         origin = self._request.origin
         origin = None if origin is None else self._clock.instant(origin, "--data.origin")
+        ends = self.lengths.cumsum()
         parts = [
-            elapsed(part, origin, self.path) for part in np.split(times, self.lengths.cumsum()[:-1])
+            elapsed(times[start:end], values[start:end, :count], origin, self.path)
+            for start, end in zip(ends - self.lengths, ends, strict=True)
         ]
         self.times = np.concatenate(parts) if len(parts) > 1 else parts[0]
         self.states, self.controls = values[:, :count], values[:, count:]
@@ -131,13 +148,34 @@ class TableRecording(Recording):
                 )
         rows = np.flatnonzero(~np.isnan(times) & (runs >= 0))
         require(len(rows), f"{self.path}: its state columns are empty")
-        rows = self._without_repeats(rows[np.lexsort((times[rows], runs[rows]))], runs, values)
+        rows = rows[np.lexsort((times[rows], runs[rows]))]
+        for column in values.T[: self._count]:
+            self._refuse_restarts(rows[~np.isnan(column[rows])], runs)
+        rows = self._without_repeats(rows, runs, values)
         parts = [
             self._trim(part, values)
             for part in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1)
         ]
         require(any(map(len, parts)), f"{self.path}: its state columns are empty")
         return [part for part in parts if len(part)]
+
+    def _refuse_restarts(self, rows: np.ndarray, runs: np.ndarray) -> None:
+        """Refuse runs that follow each other in the file, which sorting would mix into one."""
+        times = self._clock.values
+        for part in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1):
+            part = part[np.diff(times[part], prepend=-np.inf) > 0]
+            written = np.sort(part)
+            back = np.diff(times[written]) < 0
+            back = ~back if 2 * back.sum() > len(back) else back
+            if not back.any():
+                continue
+            stretch = np.append(0, back.cumsum())[np.searchsorted(written, part)]
+            if np.count_nonzero(np.diff(stretch)) > MOST_CROSSINGS * back.sum():
+                raise InputError(
+                    f"{self._place(written[back.argmax() + 1], self._time)}: the time starts again "
+                    f"({back.sum()} resets in all). If these are several trajectories, {PARTING}, "
+                    "or give each a file; if they are one, sort the rows by time"
+                )
 
     def _without_repeats(
         self, rows: np.ndarray, runs: np.ndarray, values: np.ndarray
@@ -158,20 +196,19 @@ class TableRecording(Recording):
                 raise InputError(
                     f"{self._place(row)}: the time {time} is repeated from "
                     f"{self._place(other).rsplit(', ', 1)[1]} with different values; "
-                    "if the file holds "
-                    "several trajectories, name the column that parts them with --data.trajectory"
+                    f"if the file holds several trajectories, {PARTING}"
                 )
         return rows[~again]
 
     def _trim(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
         """One trajectory's rows from its first state on, with gaps in its controls bridged."""
-        count, keep = len(self._states), self._request.keep
+        count, keep = self._count, self._request.keep
         seen = ~np.isnan(values[rows, :count]).all(1)
         if not seen.any():
             require(not keep, f"{self._place(rows[0])}: this trajectory has no state to start from")
             return rows[:0]
         rows = rows[seen.argmax() : len(rows) if keep else len(rows) - seen[::-1].argmax()]
-        for column, position in enumerate(self._controls, count):
+        for column, position in enumerate(self._channels[count:], count):
             missing = np.isnan(values[rows, column])
             if not missing.any():
                 continue
@@ -191,7 +228,7 @@ class TableRecording(Recording):
     def _extend(self, horizon: float) -> None:
         """Add empty rows after each trajectory's last, at its latest step."""
         frame, clock = self._table.frame, self._clock
-        added, times = [], [clock.values]
+        added, times, blocks = [], [clock.values], [self._blocks]
         for rows in np.split(self._rows, self.lengths.cumsum()[:-1]):
             ahead = times_ahead(clock.values[rows], horizon, self._request.dt, self.path)
             last = frame.iloc[rows[-1]]
@@ -202,39 +239,61 @@ class TableRecording(Recording):
                 block[self._run] = last[self._run]
             added.append(block)
             times.append(ahead)
+            blocks.append(np.full(len(ahead), self._blocks[rows[-1]]))
         frame = pd.concat([frame, *added])
         lines = frame.index[: len(clock.values)]
         frame.index = lines.append(pd.RangeIndex(len(frame) - len(lines)) + lines.max() + 1)
         self._table.frame = frame
-        self._clock = Clock(np.concatenate(times), clock.epoch, clock.spelling)
+        self._clock = replace(clock, values=np.concatenate(times))
+        self._blocks = np.concatenate(blocks)
         self._collect()
+
+    def _by_row(self, values: np.ndarray, default: float) -> np.ndarray:
+        """One value for each sample, as one for each row."""
+        column = np.full(len(self._table.frame), default, values.dtype)
+        column[self._rows] = values
+        column[self._twins[0]] = column[self._twins[1]]
+        return column
 
     def filled(
         self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
     ) -> pd.DataFrame:
-        table = self._table
+        table, bands = self._table, {}
         frame = table.frame.reset_index(drop=True)
-        names = [table.name(k) if table.names else k for k in frame]
-
-        def by_row(values: np.ndarray, default: float) -> np.ndarray:
-            column = np.full(len(frame), default, values.dtype)
-            column[self._rows] = values
-            column[self._twins[0]] = column[self._twins[1]]
-            return column
-
-        for index, position in enumerate(self._states):
-            given = cells.parse(table, position)
+        for index, position in enumerate(self._channels[: self._count]):
             frame[position] = np.where(
-                by_row(replace[:, index], False), by_row(states[:, index], math.nan), given
+                self._by_row(replace[:, index], False),
+                self._by_row(states[:, index], math.nan),
+                cells.parse(table, position),
             )
             for suffix, values in extra.items():
-                frame[len(names)] = by_row(values[:, index], math.nan)
-                names.append(table.name(position) + suffix if table.names else len(names))
-        # Columns that were read as numbers are written as numbers; the others keep their spelling.
-        numeric = [*self._controls, *([self._time] if self._clock.epoch is None else [])]
-        frame.attrs["numbers"] = {k: cells.parse(table, k) for k in numeric if k is not None}
-        frame.attrs["separator"] = table.separator
-        return frame.set_axis(names, axis=1)
+                bands[table.name(position) + suffix] = self._by_row(values[:, index], math.nan)
+        frame = self._finished(frame, bands, self._channels[self._count :])
+        if self._blocks.any():  # the lines that parted the runs are not written
+            frame.insert(frame.shape[1], "trajectory", self._blocks + 1, allow_duplicates=True)
+        return frame
+
+    def _finished(
+        self, frame: pd.DataFrame, bands: dict[str, np.ndarray], numeric: list[int]
+    ) -> pd.DataFrame:
+        """With its header. Columns that were read as numbers will be written as numbers."""
+        table = self._table
+        names = [*map(table.name, frame), *bands]
+        if self._time is not None and self._clock.epoch is None and not self._clock.spelling:
+            numeric = [*numeric, self._time]
+        whole = replace(table, frame=frame)
+        numbers = {k: cells.parse(whole, k) for k in numeric}
+        # A column that also holds words keeps its spelling, like those that were not read.
+        numbers = {
+            k: values
+            for k, values in numbers.items()
+            if not (np.isnan(values) & (cells.text(frame[k]) != "")).any()
+        }
+        for values in bands.values():
+            frame[frame.shape[1]] = values
+        frame = frame.set_axis(names, axis=1) if table.names else frame
+        frame.attrs = {"numbers": numbers}
+        return frame
 
 
 def _bridge(times: np.ndarray, values: np.ndarray, at: np.ndarray) -> np.ndarray:

@@ -106,7 +106,7 @@ def test_faults_are_named(change, message, tmp_path):
 
 
 def test_pickled_arrays_and_links_to_other_files_are_not_opened(tmp_path):
-    with pytest.raises(InputError, match="no array 's'"):
+    with pytest.raises(InputError, match="'s' cannot be read, as it is pickled"):
         read(save(tmp_path / "data.npz", t=T, x=X, s=np.array([FIELD, None], object)))
     other = save(tmp_path / "other.h5", s=FIELD)
     with h5py.File(save(tmp_path / "data.h5", t=T, x=X), "a") as file:
