@@ -18,7 +18,9 @@ import yaml
 CONFIGS = Path(__file__).resolve().parent / "configs"
 COMMANDS = ("fit", "validate", "test", "predict")
 # Options whose values are looked up in a file's contents, and not in the file system.
-NAMING = {f"data.{name}" for name in ("time", "states", "controls", "trajectory", "space", "axes")}
+NAMING = {
+    f"data.{name}" for name in ("time", "states", "controls", "trajectory", "space", "axes", "long")
+}
 USAGE = """\
 fieldfit learns the differential equation behind sampled trajectories, and simulates it.
 
@@ -50,7 +52,7 @@ def shipped() -> dict[str, Path]:
 
 def config_path(name: str) -> str:
     """A file of the user's wins over a shipped config of the same name."""
-    if Path(name).is_file() or name.lstrip().startswith("{"):
+    if is_config(name):
         return name
     if name in shipped():
         return str(shipped()[name])

@@ -20,22 +20,25 @@ def in_model_order(data: FileData, own: Names, trained_on: dict[str, Any]) -> di
         if len(names) != len(columns) and isinstance(trained_on.get(kind), list):
             names = [str(column) for column in trained_on[kind]]
         if len(names) == len(columns) > 1:
-            ordered = _ordered(columns, _labels(data, kind), names)
+            ordered = _ordered(columns, _labels(data, kind, names), names)
             if ordered != list(columns):
                 changes[kind] = ordered
     return changes
 
 
-def _labels(data: FileData, kind: str) -> list[str]:
-    """What the file calls each column. One that it gives no name has an empty label."""
+def _labels(data: FileData, kind: str, names: Sequence[str]) -> list[str]:
+    """What the file calls each column. One that it gives no name has an empty label.
+
+    The file is read only if the user has not used the model's own `names` throughout.
+    """
     columns = getattr(data.request, kind)
-    if all(isinstance(column, str) for column in columns):
+    if all(isinstance(column, str) and matches(column, names) for column in columns):
         return list(columns)
     request = replace(data.request, trajectory_optional=True)
     (recording,) = data.read(str(find_files(data.path)[0]), request)
     found = getattr(recording.names, kind)
     if len(found) != len(columns):
-        return [""] * len(columns)
+        return [column if isinstance(column, str) else "" for column in columns]
     return [
         "" if name == f"column{column}" else name
         for name, column in zip(found, columns, strict=True)
@@ -46,8 +49,7 @@ def _ordered(columns: Sequence[Column], labels: list[str], names: Sequence[str])
     """A column with one of the `names` takes that place, and the others fill the rest in order."""
     places: dict[int, int] = {}
     for index, label in enumerate(labels):
-        # A model knows an array by its name without the groups that hold it.
-        found = matches(label, names) or matches(label.rsplit("/", 1)[-1], names)
+        found = matches(label, names)
         if len(found) == 1:
             places.setdefault(found[0], index)
     others = (index for index in range(len(columns)) if index not in places.values())

@@ -9,6 +9,7 @@ import sys
 from functools import wraps
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -193,6 +194,14 @@ def test_the_models_own_names_match_by_name(header, states, oscillator, duffing,
     truth.to_csv(tmp_path / "a.csv", index=False)
     filled = oscillator.predict(tmp_path / "a.csv", "--data.states", states, "--data.context", 1)
     pd.testing.assert_frame_equal(filled, truth, atol=1e-4)
+
+
+def test_arrays_in_a_group_match_by_their_short_names(oscillator, duffing, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, values in duffing(1, 7)[["t", "x", "v", "u"]].items():
+            file[f"log/{name}"] = values.to_numpy()
+    given = ("--data.path", tmp_path / "a.h5", "--data.states", "[log/v,log/x]")
+    assert oscillator.test(*given)["test/mse"] < 1e-8
 
 
 def test_controls_match_by_name_and_unnamed_columns_by_order(fit, tmp_path):
