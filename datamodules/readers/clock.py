@@ -36,8 +36,8 @@ ORDERS = (
 ZONES = ("", "%z", " %z", " UTC", " GMT")
 SECOND = pd.Timedelta(seconds=1)
 DAY = 86400
-# Times without a date, by the seconds in their last field. The first field may be any size.
-STOPWATCHES = {"%H:%M:%S": 1, "%H:%M": 60, "%M:%S": 1}
+# Times without a date, with the seconds that 0:01 stands for. The first field may be any size.
+STOPWATCHES = {"%H:%M:%S": 60, "%H:%M": 60, "%M:%S": 1}
 STOPWATCH = r"^(?:(\d+) days?,? )?(\d+):(\d\d)(?::(\d\d))?([.,]\d+)?$"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules import spill
+from datamodules.errors import require
 from datamodules.readers.stored import Stored, unreadable
 
 NETCDF = (".nc", ".nc4", ".cdf")
@@ -54,6 +55,8 @@ def load_dataset(path: Path, reference: object) -> np.ndarray:
             stored.read_direct(values := spill.empty(stored.shape, stored.dtype))
         else:
             values = np.asarray(stored[()])
+    if values.dtype.kind == "S":
+        return values.view(values.dtype.str)  # without h5py's notes on the type
     parted = values.dtype.names == ("real", "imag")
     return values["real"] + 1j * values["imag"] if parted else values
 
@@ -62,6 +65,8 @@ def list_classic(path: Path) -> dict[str, Stored]:
     """NetCDF before version 4."""
     import xarray
 
+    with path.open("rb") as start:
+        require(start.read(4) != b"CDF\x05", f"{path}: CDF-5 cannot be read; save it as NetCDF-4")
     opened = partial(xarray.open_dataset, path, engine="scipy", decode_cf=False)
 
     def load(name: str) -> np.ndarray:

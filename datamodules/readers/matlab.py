@@ -47,7 +47,7 @@ def list_old(path: Path) -> dict[str, Stored]:
     entries: dict[str, Stored] = {}
     with path.open("rb") as file:
         if matlab.matfile_version(file)[0] == 0:
-            return {name: in_memory(np.asarray(x)) for name, x in _variables(file).items()}
+            return dict(found for pair in _variables(file).items() for found in _walk_old(*pair))
         for name, piece in matlab.varmats_from_mat(file):
             try:
                 variables = _variables(piece) if name else {}  # no name: the objects' own storage

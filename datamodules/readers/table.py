@@ -1,5 +1,6 @@
 """A table's cells, and how its columns and places are named."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pandas as pd
 from datamodules.errors import InputError, require
 from datamodules.readers import layout
 from datamodules.readers.request import Column, Request, locate, matches
+
+TOTALS = r"((grand )?totals?|sum|mean|average):?"
 
 
 def as_text(column: pd.Series) -> pd.Series:
@@ -61,7 +64,7 @@ class Table:
         return f"{self.path}, {'line' if self.separator else 'row'} {line}{column}"
 
     def drop_remarks(self, heading: str = "") -> None:
-        """Drop comments, the header again where files were joined, and each later run's heading."""
+        """Drop comments, the header again, each later run's heading, and a last row of totals."""
         frame = self.frame
         if len(frame) == 0 or pd.api.types.is_numeric_dtype(frame[0]):
             return
@@ -73,6 +76,9 @@ class Table:
             if (header and text == header) or (text[:1] in "#%/" and layout.is_comment([text]))
         ]
         remarks = frame[0].isin(comments)
+        if words and re.fullmatch(TOTALS, words[-1][1], re.IGNORECASE):
+            totals = frame[0].isin([words[-1][0]])
+            remarks |= totals & (totals.sum() == 1)  # several rows would be a run with that label
         if heading:
             alone = frame.iloc[:, 1:].apply(as_text).eq("").all(axis=1)
             remarks |= alone & as_text(frame[0]).str.startswith(heading)

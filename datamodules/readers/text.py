@@ -1,5 +1,6 @@
 """Reads the cells of a table in a text file."""
 
+import codecs
 import io
 import itertools
 import logging
@@ -75,7 +76,8 @@ def _as_utf8(path: Path) -> tuple[bytes, bool]:
     from bs4 import UnicodeDammit
 
     logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of what is refused below
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    raw = path.read_bytes()
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
     text = decoded.unicode_markup or ""
     known = (decoded.original_encoding or "").startswith(("utf", "cp1252"))
     exact = known and not decoded.contains_replacement_characters
@@ -85,7 +87,7 @@ def _as_utf8(path: Path) -> tuple[bytes, bool]:
         "or give it its format's extension",
     )
     as_saved = decoded.original_encoding == "utf-8"
-    return decoded.markup if as_saved else text.encode(), as_saved
+    return raw.removeprefix(codecs.BOM_UTF8) if as_saved else text.encode(), as_saved
 
 
 def _parse(

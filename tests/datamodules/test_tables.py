@@ -61,6 +61,7 @@ FORMS = {
     "empty rows": joined("", HEAD, "", *ROWS[:3], ",,", "", *ROWS[3:], "", ",,"),
     "leading rows without values": joined(HEAD, "-0.5,,", "-0.25,NaN,NaN", *ROWS),
     "text column": joined("note," + HEAD, *(f'"a, b #{k}",{row}' for k, row in enumerate(ROWS))),
+    "a row of totals": joined("id," + HEAD, *(f"a,{row}" for row in ROWS), "Total,16.5,45.25,45"),
     "index column": joined("," + HEAD, *(f"{k},{row}" for k, row in enumerate(ROWS))),
     "reverse order": joined(HEAD, *ROWS[::-1]),
     "a row twice": joined(HEAD, *ROWS[:5], *ROWS[4:]),
