@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO := runs/demo
+OLDEST := build/oldest
 
-.PHONY: install test lint demo check-install
+.PHONY: install test lint demo check-install check-bounds
 
 install: $(INSTALLED)
 
@@ -23,6 +24,21 @@ lint: install
 
 check-install:
 	PYTHON=$(PYTHON) tests/install.sh
+
+# Every dependency at its lower bound. torch stays as pinned, since another build is gigabytes.
+$(OLDEST)/installed: pyproject.toml constraints.txt
+	rm -rf $(OLDEST)
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	    print(*p["dependencies"], *p["optional-dependencies"]["test"], sep="\n")' \
+	    | sed -e '/^torch>=/d' -e 's/>=/==/' >$(OLDEST)/requirements.txt
+	grep '^torch==' constraints.txt >>$(OLDEST)/requirements.txt
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile --requirement $(OLDEST)/requirements.txt
+	touch $@
+
+check-bounds: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest --disable-warnings tests/datamodules tests/solvers/test_ode.py \
+	    tests/lightning_modules/test_exporting.py -k 'not test_a_pde_lists'
 
 # $(call demo,name,options) fits in a fresh folder, then tests.
 define demo
