@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import InputError
+from datamodules.readers.layout import GROUPED
 from datamodules.readers.table import Table, as_text
 
 EMPTY = ("", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-", "--", "?")
-GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+"  # a whole number, with a mark between its thousands
 
 
 def text(column: pd.Series) -> pd.Series:
@@ -24,6 +24,8 @@ def parse(table: Table, position: int) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     cells = text(column)
+    if table.decimal == "," and cells.str.fullmatch(GROUPED.format(r"\.") + "|[^.]*").all():
+        cells = cells.str.replace(".", "", regex=False)
     with suppress(ValueError):  # plain numbers need none of the patterns below
         return cells.mask(cells == "", "nan").astype(np.float64).to_numpy()
     cells = cells.str.replace("−", "-").str.replace(r"(\d)[dD]([-+]?\d)", r"\1e\2", regex=True)
@@ -43,9 +45,9 @@ def _without_commas(table: Table, position: int, cells: pd.Series) -> pd.Series:
     commas = cells[cells.str.contains(",", regex=False)]
     pointed = cells.str.contains(".", regex=False)
     if commas.str.fullmatch(GROUPED.format(",") + r"(\.\d*)?").all():
-        if pointed.any():
+        if pointed.any() or table.decimal == ".":
             return cells.str.replace(",", "")
-        if table.separator != ";":
+        if table.separator != ";" and table.decimal is None:
             raise InputError(
                 f"{table.place(commas.index[0], position)}: the comma in {commas.iloc[0]!r} could "
                 "mark decimals or thousands; save the numbers with a decimal point"

@@ -20,6 +20,8 @@ VALUE = re.compile(
     r"|(\w{3,9},? )?(\d\d?[- ])?[a-z]{3,9}[-,. \d]+\d\d\b.*",
     re.IGNORECASE,
 )
+GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+"  # a whole number, with a mark between its thousands
+DECIMAL = re.compile(r"[-+]?\d+([.,])\d+([eE][-+]?\d+)?")
 
 
 class Layout(NamedTuple):
@@ -113,6 +115,17 @@ def _like(row: list[str], later: list[list[str]]) -> bool:
 def _width(rows: list[list[str]], names: list[str]) -> int:
     lengths = Counter(len(row) for row in rows if _values(row))
     return max(len(names), lengths.most_common(1)[0][0] if lengths else 0)
+
+
+def decimal_mark(rows: list[list[str]]) -> str | None:
+    """The one mark that these rows use where it cannot be one between thousands."""
+    marks = {
+        found[1]
+        for row in rows
+        for cell in row
+        if (found := DECIMAL.fullmatch(cell)) and not re.fullmatch(GROUPED.format("[.,]"), cell)
+    }
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _padded(lines: list[str], rows: list[list[str]]) -> list[list[str]]:

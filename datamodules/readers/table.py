@@ -27,6 +27,7 @@ class Table:
     frame: pd.DataFrame
     names: list[str]  # empty where there is no header
     separator: str | None = None
+    decimal: str | None = None  # the mark, where the first rows show it
 
     def position(self, column: Column, request: Request) -> int:
         if isinstance(column, str):

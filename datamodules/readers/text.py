@@ -30,11 +30,13 @@ def read_text(path: Path, request: Request) -> Table:
     starts = head.splitlines(keepends=True)
     estimate = len(starts) * len(raw) // len(head)
     starts = starts[: min(layout.HEAD_LINES, len(starts) - (len(raw) > HEAD_BYTES))]
-    found = layout.find([line.decode().rstrip("\r\n") for line in starts], request.numeric)
+    lines = [line.decode().rstrip("\r\n") for line in starts]
+    found = layout.find(lines, request.numeric)
     if found is None:
         raise InputError(f"{path}: there is no row of numbers in its first {len(starts)} lines")
     separator, (names, first_row, width, heading) = found
     check_size(path, estimate * width)
+    decimal = layout.decimal_mark([layout.cells(line, separator) for line in lines[first_row:]])
     # Labels keep their spelling, so that 1.1 is not 1.10.
     labels = {k for label in request.labels for k in (*matches(label, names), label)} & {
         *range(width)
@@ -45,7 +47,7 @@ def read_text(path: Path, request: Request) -> Table:
         first_row,
         sep=r"\s+" if separator == layout.SPACES else separator,
         names=range(width + 1),  # one more, for a separator at the end of a line
-        dtype=str if request.keep else dict.fromkeys(labels, object),
+        dtype=str if request.keep or decimal == "," else dict.fromkeys(labels, object),
         keep_default_na=not request.keep,
     )
     above = b"".join(starts[:first_row])
@@ -65,7 +67,7 @@ def read_text(path: Path, request: Request) -> Table:
         and _blank(frame.iloc[:, -1]).all()
     ):
         frame = frame.iloc[:, :-1]
-    table = Table(path, frame, names[: frame.shape[1]], separator)
+    table = Table(path, frame, names[: frame.shape[1]], separator, decimal)
     table.drop_remarks(heading)
     _check_short_rows(table, raw, request)
     return table

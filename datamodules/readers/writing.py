@@ -70,6 +70,13 @@ def _has_header(frame: pd.DataFrame) -> bool:
     return any(isinstance(name, str) for name in frame.columns)
 
 
+def _misleads(text: pd.Series, numbers: np.ndarray | None) -> bool:
+    """Whether cells that were read as `numbers` mean something else beside decimal points."""
+    if numbers is None:
+        return False
+    return not np.allclose(pd.to_numeric(text, errors="coerce"), numbers, atol=0, equal_nan=True)
+
+
 def _typed(frame: pd.DataFrame) -> pd.DataFrame:
     """With text columns as numbers where that loses nothing, for formats that have types."""
     known, frame = frame.attrs.get("numbers", {}), frame.copy()
@@ -80,7 +87,12 @@ def _typed(frame: pd.DataFrame) -> pd.DataFrame:
             continue
         text = as_text(column)
         numeric = text.str.fullmatch(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?)?").all()
-        if numeric and (numbers := pd.to_numeric(text)).nunique(False) == text.nunique():
+        numbers = pd.to_numeric(text) if numeric else None
+        if (
+            numbers is not None
+            and numbers.nunique(False) == text.nunique()
+            and not _misleads(text, known.get(position))
+        ):
             frame.isetitem(position, numbers)  # unless labels such as 1.1 and 1.10 would merge
         elif position in known and np.isfinite(known[position]).any():
             frame.isetitem(position, known[position])
@@ -96,11 +108,7 @@ def _write_text(frame: pd.DataFrame, path: Path, separator: str) -> None:
         column = frame.iloc[:, position]
         if column.dtype.kind in "OU":
             text = as_text(column)
-            if (
-                position in known
-                and np.isfinite(known[position]).any()
-                and text.str.contains(",").any()
-            ):
+            if _misleads(text, known.get(position)):
                 frame.isetitem(position, known[position])  # one decimal mark in the whole file
             else:
                 risky = (

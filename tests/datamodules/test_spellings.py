@@ -114,6 +114,14 @@ def test_a_name_that_is_a_number_wins_over_the_position(read):
         read(lines[:1] + lines[2:], time=0, states=2)
 
 
+@pytest.mark.parametrize("separator", [";", "\t"])
+@pytest.mark.parametrize("marks", [".,", ",."])
+def test_the_files_decimal_mark_tells_what_marks_thousands(marks, separator, read):
+    lines = rows(["0.0", "0.25", "0.5"], ["841", "1,000", "-2,500"], separator=separator)
+    lines = [line.translate(str.maketrans(".,", marks)) for line in lines]
+    assert read([f"t{separator}x", *lines]).states.flatten().tolist() == [841, 1000, -2500]
+
+
 @pytest.mark.parametrize("mark", ["", "% ", "#   "])
 def test_padded_names_keep_their_spaces(mark, read):
     lines = ["% Model:   a.mph", f"{mark}Time (s)    T1 (K)     T2 (K)"]

@@ -63,6 +63,12 @@ def test_runs_that_were_parted_by_lines_get_a_column(source, tmp_path):
     assert pd.read_csv(output).trajectory.tolist() == [1, 1, 2, 2, 1, 2]
 
 
+@pytest.mark.parametrize(("suffix", "load"), [(".csv", pd.read_csv), (".xlsx", pd.read_excel)])
+def test_the_output_has_one_decimal_mark(suffix, load, source, tmp_path):
+    output = filled(source("t;x;u 0,5;1;841 1,5;;1.000", controls="u"), tmp_path / f"out{suffix}")
+    assert load(output).to_numpy().tolist() == [[0.5, 1, 841], [1.5, 9, 1000]]
+
+
 def test_a_long_table_stays_long(source, tmp_path):
     text = "t,name,value 0,x,1 0,y,2 0,note,ok 1,x, 1,note,late"
     data = source(text, horizon=1, states=["x", "y"], long=["name", "value"])
