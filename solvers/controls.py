@@ -3,11 +3,25 @@
 from abc import ABC, abstractmethod
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# A function is followed by polynomials of this degree, to this share of its size.
+DEGREE, ACCURACY = 7, 1e-11
+# Halvings of a piece, after which it is taken to hold a jump; and the most pieces.
+DEEPEST, MOST_PIECES = 36, 2**18
+
+
+class Pieces(NamedTuple):
+    """Controls as polynomials in the time since the latest knot, and constant before the first."""
+
+    knots: np.ndarray  # (rows, pieces), of which each row has `lengths`
+    coefficients: np.ndarray  # (powers from the highest, rows, pieces, channels)
+    lengths: np.ndarray
+    rows: np.ndarray  # for each trajectory
 
 
 class Control(ABC):
@@ -31,10 +45,50 @@ class Control(ABC):
         """Where the control changes by a step at the times t."""
         return torch.zeros_like(t, dtype=torch.bool)
 
+    def pieces(self, times: Tensor) -> Pieces:
+        """For the compiled kernel, over the span of each trajectory's `times`."""
+        return approximated(self, times, max(1, times.shape[1] // 16))
+
+
+def approximated(control: Control, times: Tensor, fewest: int) -> Pieces:
+    """Interpolants at Chebyshev's points, on pieces that are halved until they are accurate.
+
+    All trajectories are cut at the same shares of their spans, at first in `fewest` pieces.
+    """
+    nodes = (1 - np.cos(np.pi * np.arange(DEGREE + 1) / DEGREE)) / 2
+    to_powers = np.linalg.inv(np.vander(nodes))
+    first, span = times[:, :1].numpy(), (times[:, -1:] - times[:, :1]).numpy()
+    left, width, size, done = np.arange(fewest) / fewest, 1 / fewest, 1e-300, []
+    for depth in range(DEEPEST + 1):
+        shares = (left[:, None] + width * nodes).ravel()
+        values = control(torch.from_numpy(first + span * shares)).numpy()
+        values = values.reshape(len(times), len(left), DEGREE + 1, -1)
+        size = np.maximum(size, np.abs(values).max((0, 1, 2)))
+        powers = np.einsum("pk,rikc->pric", to_powers, values - values[:, :, :1])
+        powers[-1] = values[:, :, 0]
+        # The last Chebyshev coefficient is about a hundred times the error.
+        rough = (np.abs(powers[0]) / 2 ** (2 * DEGREE - 1) > 100 * ACCURACY * size).any((0, 2))
+        if depth == DEEPEST or 2 * rough.sum() * len(times) > max(MOST_PIECES, times.numel()):
+            rough[:] = False
+        scale = np.where(span > 0, span * width, 1.0) ** np.arange(DEGREE, -1, -1)[:, None, None]
+        done.append((left[~rough], (powers / scale[..., None])[:, :, ~rough]))
+        width /= 2
+        left = np.concatenate([left[rough], left[rough] + width])
+        if len(left) == 0:
+            break
+    left = np.concatenate([shares for shares, _ in done])
+    order, count = left.argsort(), len(times)
+    coefficients = np.concatenate([powers for _, powers in done], 2).take(order, 2)
+    return Pieces(first + span * left[order], coefficients, np.full(count, len(left)), np.arange(count))
+
 
 class NoControl(Control):
     def __call__(self, t: Tensor) -> Tensor:
         return t.new_zeros(*t.shape, 0)
+
+    def pieces(self, times: Tensor) -> Pieces:
+        nothing = np.zeros((1, 1, 1, 0))
+        return Pieces(np.zeros((1, 1)), nothing, np.zeros(1, int), np.zeros(len(times), int))
 
     def take(self, rows: Tensor) -> Self:
         return self
@@ -101,10 +155,11 @@ class SampledControl(Control):
     """
 
     def __init__(self, times: Tensor, values: Tensor, lengths: Tensor, degree: int = 3) -> None:
-        self._times, self._values, self._lengths = times.cpu(), values.cpu(), lengths.cpu()
+        self._times, self._values, self._lengths = times.cpu().contiguous(), values.cpu(), lengths.cpu().contiguous()
         self._degree = degree
         self._rows, self._alike = torch.arange(len(times)), bool((times == times[:1]).all())
         self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}  # for all copies
+        self._splines: dict[int, Tensor] = {}  # likewise
         moves = (self._values[:, 1:] != self._values[:, :-1]).flatten(2)
         after_move = (moves[:, 1:] & moves[:, :-1]).count_nonzero((0, 1))
         self._stepped = after_move <= 0.25 * moves.count_nonzero((0, 1))
@@ -115,7 +170,7 @@ class SampledControl(Control):
             # Whole-number keys find each trajectory's interval in one search, without rounding.
             levels, ranks = self._times.unique(return_inverse=True)
             keys = (ranks + torch.arange(len(ranks))[:, None] * len(levels)).flatten()
-            tables = (levels, keys, self._times, self._lengths, self._spline())
+            tables = (levels, keys, self._times, self._lengths, self._spline)
             self._tables[self._degree, t.device] = tuple(part.to(t.device) for part in tables)
         levels, keys, times, lengths, spline = self._tables[self._degree, t.device]
         # Trajectories that are sampled alike, and asked alike, share one search.
@@ -154,8 +209,18 @@ class SampledControl(Control):
             return super().jumps(t)
         return (self(t) != self(torch.nextafter(t, t - 1))).flatten(2)[..., held].any(-1)
 
+    def pieces(self, times: Tensor) -> Pieces:
+        parts = (self._times, self._spline, self._lengths, self._rows.cpu())
+        return Pieces(*(part.numpy() for part in parts))
+
+    @property
     def _spline(self) -> Tensor:
         """Polynomials by interval, highest power first: (powers, rows, samples, values)."""
+        if self._degree not in self._splines:
+            self._splines[self._degree] = self._interpolate()
+        return self._splines[self._degree]
+
+    def _interpolate(self) -> Tensor:
         from scipy.interpolate import make_interp_spline
 
         values = self._values.flatten(2).double().numpy()
