@@ -190,9 +190,9 @@ def run(args: Sequence[str]) -> None:
         arguments, given = lightning_args(args)
         import_models()
         from lightning_modules.commands import Commands
-        from lightning_modules.training import without_advice
+        from lightning_modules.training import running
 
-        with without_advice():
+        with running():
             Commands(arguments, given)
 
 

@@ -1,6 +1,5 @@
-"""What every data module does: hold the observations, split, and the targets derived from them."""
+"""What every data module does: hold the observations, and split them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules import ranks
-from datamodules.targets import Derivative, Targets, estimate
 from datamodules.trajectories import Trajectories
 
 # State values in one batch of roll-outs.
@@ -34,14 +32,12 @@ class TrajectoryData(LightningDataModule):
     test_labels: tuple[str, ...] = ()
     # The names of the columns of `extra_errors`.
     extra_metrics: tuple[str, ...] = ()
-    # Whether the states are known to be exact, however rough, so that roll-outs start on them.
-    noiseless = False
+    # In the next epoch of a fit. A step draws its own samples, so its batch is only a number.
+    steps = 1
 
     def __init__(self) -> None:
         super().__init__()
         self._splits: Splits | None = None
-        self._fill: Callable[[Trajectories], Trajectories] | None = None
-        self._targets: dict[tuple[Derivative, bool], Targets] = {}
 
     def make_splits(self) -> Splits:
         raise NotImplementedError
@@ -72,21 +68,6 @@ class TrajectoryData(LightningDataModule):
     def observed(self, whole: bool = False) -> Trajectories:
         return self.splits.whole if whole and self.splits.whole else self.splits.train
 
-    def targets(self, derivative: Derivative, whole: bool = False) -> Targets:
-        """Smoothed states and their rates, from the observations and any samples filled in."""
-        if (derivative, whole) not in self._targets:
-            self._targets = {
-                key: kept for key, kept in self._targets.items() if key[0] == derivative
-            }
-            self._targets[derivative, whole] = estimate(
-                self.observed(whole), derivative, self.device, self._fill
-            )
-        return self._targets[derivative, whole]
-
-    def augment(self, fill: Callable[[Trajectories], Trajectories] | None) -> None:
-        """From now on, derive the targets from `fill(observations)`."""
-        self._fill, self._targets = fill, {}
-
     def loader(self, sets: list[Trajectories]) -> DataLoader:
         """This process's share of the trajectories, with no padding or repeats across processes.
 
@@ -105,15 +86,11 @@ class TrajectoryData(LightningDataModule):
         """A batch travels as a function, so that `--trainer.precision` cannot cast it."""
         return batch() if callable(batch) else batch
 
-    def train_dataloader(self) -> Any:
-        """The model's current stage decides what a step is."""
-        assert self.trainer is not None
-        return self.trainer.lightning_module.train_dataloader()
+    def train_dataloader(self) -> range:
+        return range(self.steps)
 
-    def val_dataloader(self) -> Any:
-        """The model decides whether validation trajectories may be cut in windows."""
-        assert self.trainer is not None
-        return self.trainer.lightning_module.val_dataloader()
+    def val_dataloader(self) -> range:
+        return range(1)
 
     def test_dataloader(self) -> DataLoader:
         return self.loader(self.test_sets())

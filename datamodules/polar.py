@@ -34,7 +34,6 @@ def excitation(x: pd.Series, y: pd.Series) -> pd.DataFrame:
 
 
 class PolarMotionData(TrajectoryData):
-    noiseless = True
     extra_metrics = tuple(f"mae_{axis}_{day}d" for axis in "xy" for day in REPORTED_DAYS)
 
     def __init__(

@@ -63,11 +63,17 @@ def divided(
             yield from results
 
 
-def summed(work: Callable[[Tensor], Tensor], count: int, most: int, device: torch.device) -> Tensor:
+def summed(
+    work: Callable[[Tensor], Tensor],
+    count: int,
+    most: int,
+    device: torch.device,
+    mapped: Callable[..., Iterator[Tensor]] = map,
+) -> Tensor:
     """The sum of `work(rows)` over the indices below `count`, up to `most` at a time."""
 
     def total(share: Tensor) -> Tensor:
-        first, *others = share.split(max(1, most))
-        return sum(map(work, others), work(first))
+        parts = mapped(work, share.split(max(1, most)))
+        return sum(parts, next(parts))
 
     return torch.stack([*divided(total, blocks(count), device)]).sum(0)

@@ -1,52 +1,45 @@
-"""What the three models share in a fit: a field, one Adam, the schedule and the checkpoint."""
+"""What the three models share: Lightning's hooks, around a schedule of stages."""
 
 import math
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from lightning import Callback
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from datamodules import ranks
 from datamodules.atomic import replacing
 from datamodules.errors import require
-from datamodules.trajectories import evenly
-from lightning_modules import bands, simulation
-from lightning_modules.callbacks.pictures import Pictures
+from lightning_modules import simulation
+from lightning_modules.callbacks.pictures import Exhibits, Pictures
 from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.evaluation import Forecaster, decades
-from lightning_modules.fields.field import Field
-from lightning_modules.fields.networks import BUILT_IN, mlp, user_network
-from lightning_modules.metrics import Score
-from lightning_modules.options import for_axes
-from lightning_modules.stages.base import REFIT, Stage
+from lightning_modules.fields.plain import from_plain, to_plain
+from lightning_modules.fields.system import Domain, Model
+from lightning_modules.fitting.study import Structure, Study
+from lightning_modules.options import INTERPOLATIONS
+from lightning_modules.reporting import equations, summary
+from lightning_modules.reporting.facts import common_facts
+from lightning_modules.stages.base import Stage, Standing
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-FORMAT = 1
-LOSSES_LOGGED = 50  # in an epoch of Adam
-# State values that are searched for the range of the training data.
-RANGE_VALUES = 2**24
+FORMAT = 2
 
 
 class FieldModel(Forecaster):
-    """`build` makes the modules from `spec` alone."""
+    fractional: ClassVar[bool] = False
 
-    # (width, depth, activation) of the default field's network, and of the paper's MLP.
-    small_network: ClassVar[tuple[int, int, str]]
-    paper_network: ClassVar[tuple[int, int, str]]
-
-    def __init__(self) -> None:
+    def __init__(self, augmenting: bool = False) -> None:
         super().__init__()
-        self.facts: dict[str, Any] = {}  # what `conclude` has found out
+        self.facts: dict[str, Any] = {}  # what has been found out about the delivered model
         self.data_config: dict[str, Any] | None = None
-        self.schedule = Schedule(self)
+        self.restored: Model | None = None  # from a checkpoint, or the result of a fit
+        self.schedule = Schedule(self._deliver, augmenting)
         self.augmentation: Callback | None = None
-        self._begun = -1  # the epoch that the stage is in
+        # Lightning and DDP need a parameter. Each stage of Adam brings the vector that it trains.
+        self.placeholder = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+        self._fitting, self._exhibits = False, Exhibits()
         self._unlogged: list[tuple[int, Tensor | float]] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -57,79 +50,36 @@ class FieldModel(Forecaster):
             super().__setattr__(name, value)
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Choose the structure from the data, build it, and set its scaling."""
+    def study_of(self, structure: Structure) -> Study: ...
 
     @abstractmethod
-    def build(self, spec: dict[str, Any]) -> None: ...
+    def plan(self, study: Any, choose: bool, given: Model | None) -> tuple[Study, list[Stage]]:
+        """The stages, after the structure if that is to `choose`. A `given` model is a start."""
 
     @abstractmethod
-    def plan(self) -> list[Stage]: ...
-
-    @abstractmethod
-    def conclude(self) -> None:
-        """Fill in `facts` about the model that is delivered."""
+    def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
+        """This kind of model's facts about the one that is delivered, and its figures."""
 
     @property
-    @abstractmethod
-    def input_names(self) -> list[str]:
-        """Of the field's inputs, in order."""
+    def fitted(self) -> Model:
+        if self._fitting:
+            return self.schedule.model
+        require(self.restored, "this model has not been fitted")
+        assert self.restored is not None
+        return self.restored
+
+    def study(self) -> Study:
+        return self.schedule.now.study if self._fitting else self.study_of(self.structure)
 
     @property
-    @abstractmethod
     def equation(self) -> str:
         """A line for each state, in the user's units."""
+        return "\n".join(equations.lines(self.fitted))
 
-    @abstractmethod
-    def summary(self) -> list[str]:
-        """The equation, and the choices that were made."""
-
-    def deliver(self) -> None:
-        """Record what users of the checkpoint need to know about the final model."""
-        self.conclude()
-        data = self.with_start(self.validation_set)
-        parts = ranks.divided(
-            lambda rows: self.forecast(data.take(rows), strict=False),
-            ranks.blocks(len(data)),
-            self.device,
-        )
-        self.validation_forecast = torch.cat([*parts])
-        kept = [error for _, error, was_kept in self.schedule.record if was_kept]
-        refitted = self.schedule.winner == REFIT and len(kept) > 1 and kept[-1] > 0
-        optimism = kept[-2] / kept[-1] if refitted else 1
-        self.facts["errors"] = bands.calibrate(
-            data, self.validation_forecast, self.spread, min(4.0, max(1.0, optimism)) ** 0.5
-        )
-        seen = self.data.observed(whole=True)
-        rows = evenly(len(seen), max(1, RANGE_VALUES // seen.states[0].numel()))
-        values = seen.take(rows).states.flatten(0, -2)
-        self.facts["range"] = [
-            values.nan_to_num(math.inf).amin(0).tolist(),
-            values.nan_to_num(-math.inf).amax(0).tolist(),
-        ]
-
-    def note_best(self, score: Score) -> None:
-        """Called when a new model has become the best."""
-
-    def figures(self) -> dict[str, "Figure"]:
-        return {}
-
-    def make_field(self, inputs: int, outputs: int) -> Field:
-        kind, terms, seen = self.hparams["field"], self.spec["terms"], self.spec.get("seen")
-        angles = self.spec.get("angles", [])
-        count = inputs if seen is None else len(seen)
-        network = None
-        if kind not in BUILT_IN:
-            terms, network = [], user_network(kind, count, outputs)
-        elif kind == "linear":
-            terms = [term for term in terms if len(term) <= 1]
-        else:
-            width, depth, activation = self.paper_network if kind == "mlp" else self.small_network
-            width = min(width, max(width // 2, 2 * count)) if self.spec.get("noisy") else width
-            depth = for_axes(self.hparams["depth"], len(self.names.space)) or depth
-            network = mlp(count, outputs, self.hparams["width"] or width, depth, activation)
-            terms = [] if kind == "mlp" else terms
-        return Field(inputs, outputs, terms, network, seen, angles).to(self.device)
+    def summary(self) -> str:
+        """The stages, the equation, and the choices that were made."""
+        stages = summary.of_stages(self.schedule.record, self.schedule.now.best_score)
+        return "\n".join([*stages, *summary.of_model(self.fitted, self.structure, self.facts)])
 
     def simulate(self, y0: Any, t: Any, controls: Any = None, *, history: Any = None) -> Any:
         """The trajectory from `y0` at the times `t`, shaped (len(t), *y0.shape).
@@ -156,12 +106,9 @@ class FieldModel(Forecaster):
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device
         require(device.type != "mps", "Apple's GPUs lack float64; use --trainer.accelerator cpu")
-        self.to(device)  # sooner than Lightning would, since the structure is chosen there too
-        if stage == "fit" and not self.spec:
-            self.prepare()
 
     def configure_callbacks(self) -> list[Callback]:
-        return [self.schedule, *filter(None, [self.augmentation]), Pictures(self)]
+        return [self.schedule, *filter(None, [self.augmentation]), Pictures(self._shown)]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         clipped = bool(self.trainer.gradient_clip_val)  # Lightning cannot clip for a fused one
@@ -170,50 +117,77 @@ class FieldModel(Forecaster):
 
     def on_fit_start(self) -> None:
         if isinstance(self.trainer.model, DistributedDataParallel):
-            self.trainer.model.broadcast_buffers = False  # every process sets the same values
-
-    def train_dataloader(self) -> range:
-        self.schedule.start()
-        return range(self.schedule.stage.steps)
+            self.trainer.model.require_backward_grad_sync = False  # it knows only the placeholder
+        resumed = self.schedule.index >= 0
+        given, structure = None if resumed else self.restored, self.structure
+        if given is not None:
+            self.check_names(self.data.observed())
+        if not resumed:
+            degree = INTERPOLATIONS.get(self.hparams["interpolation"], structure.degree)
+            structure = structure._replace(seed=torch.initial_seed() % 2**31, degree=degree)
+        study, stages = self.plan(self.study_of(structure), not resumed, given)
+        self.structure, self.facts = study.structure, {}
+        self.schedule.start(study, stages)
+        self._fitting = True
 
     def training_step(self, index: int) -> Tensor:
-        schedule, trainer, self._score = self.schedule, self.trainer, None
-        stage, last = schedule.stage, index + 1 == trainer.num_training_batches
-        if self._begun != trainer.current_epoch:  # also after a resume in the middle of one
-            self._begun = trainer.current_epoch
-            seed = self.spec["seed"] + 1_000_003 * self._begun + 1009 * self.global_rank
-            stage.start_epoch(schedule.epoch, torch.Generator().manual_seed(seed))
-        loss = math.nan if schedule.finished else stage.step(stage.steps - 1 if last else index)
-        if isinstance(loss, Tensor):
-            if last or index % max(1, stage.steps // LOSSES_LOGGED) == 0:
-                self._unlogged.append((self.global_step, loss.detach().clone()))
-        elif not self._unlogged or loss != self._unlogged[-1][1]:
-            self._unlogged.append((self.global_step, loss))
-        if last:
-            self._log_losses(stage.name)
-        if isinstance(loss, Tensor) and trainer.world_size == 1:
-            return loss
-        # Adam takes its step, a null one after a second-order step, and DDP sees every parameter.
-        nothing = 0 * torch.cat([parameter.flatten() for parameter in self.parameters()]).sum()
-        return loss + nothing if isinstance(loss, Tensor) else nothing
+        loss, steps = self.schedule.step(), self.schedule.stage.steps
+        last = index + 1 == self.trainer.num_training_batches
+        if last or index % max(1, steps // 50) == 0:
+            value = loss.detach().clone() if isinstance(loss, Tensor) else loss
+            self._unlogged.append((self.global_step, value))
+        if last:  # once an epoch, since reading a loss makes the host wait for the device
+            for step, value in self._unlogged:
+                if math.isfinite(value := float(value)):
+                    logs = {f"loss/{self.schedule.stage.name}": value}
+                    self.record(logs | {"Fit/log10 of the loss": decades(value)}, step)
+            self._unlogged = []
+        return loss if isinstance(loss, Tensor) else 0 * self.placeholder.sum()
 
-    def _log_losses(self, name: str) -> None:
-        """Once an epoch, since reading a loss makes the host wait for the device."""
-        for step, value in self._unlogged:
-            if math.isfinite(value := float(value)):
-                self.record({f"loss/{name}": value, "Fit/log10 of the loss": decades(value)}, step)
-        self._unlogged = []
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if (vector := self.schedule.vector) is not None and self.trainer.world_size > 1:
+            own = torch.zeros_like(vector) if vector.grad is None else vector.grad
+            vector.grad = self.trainer.strategy.reduce(own, reduce_op="mean")
+
+    def _deliver(self, now: Standing) -> None:
+        """Record what users of the checkpoint need to know about the final model."""
+        self.restored, (facts, figures) = now.best, self.conclude(now)
+        self.facts = common_facts(now, self.schedule.record) | facts
+        options = {"Model": type(self).__name__, "States": ", ".join(self.names.states)}
+        options |= {"Field": self.hparams["field"], "Best stage": now.winner}
+        validation = now.study.validation, now.study.validated(now.best)[1]
+        self._exhibits = Exhibits(
+            options | self.hparams, now.best_score.error, self.summary(), figures, validation
+        )
+
+    def _shown(self, testing: bool) -> Exhibits:
+        return Exhibits(comparison=self.example) if testing else self._exhibits
+
+    def on_fit_end(self) -> None:
+        self._fitting = False
+        self.schedule.now.study.memo.clear()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # LightningCLI would let Lightning's own entries overrule the command line.
         for key in ("hyper_parameters", "hparams_name", "datamodule_hyper_parameters"):
             checkpoint.pop(key, None)
         options = {name: value for name, value in self.hparams.items() if not name.startswith("_")}
+        domain = self.structure.domain
         checkpoint["fieldfit"] = {
             "format": FORMAT,
             "model": type(self).__name__,
             "options": options,
-            "spec": self.spec,
+            "structure": self.structure._asdict() | {"domain": domain and tuple(domain)},
+            "equations": to_plain(self.fitted),
             "facts": self.facts,
             "data": self.data_config,
         }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint["fieldfit"]
+        model, structure = from_plain(saved["equations"]), Structure(**saved["structure"])
+        kinds = {network.kind for network in model.system.networks if not network.built_in}
+        if kinds - {self.hparams["field"]} or bool(model.system.orders) != self.fractional:
+            raise ValueError("the saved model is of another kind")
+        self.structure = structure._replace(domain=structure.domain and Domain(*structure.domain))
+        self.restored, self.facts, self.data_config = model, dict(saved["facts"]), saved["data"]

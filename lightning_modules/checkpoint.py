@@ -1,14 +1,19 @@
 """Opens a checkpoint without running any of its code, and rebuilds the model from it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from datamodules.errors import InputError, require
 from lightning_modules.base import FORMAT, FieldModel
+from lightning_modules.fields.kernel import check
 from lightning_modules.fields.networks import BUILT_IN
 from lightning_modules.fnode import FNODE
+from lightning_modules.migration import from_format_1
 from lightning_modules.neural_fde import NeuralFDE
 from lightning_modules.neural_ode import NeuralODE
 
@@ -31,7 +36,8 @@ def read(path: str | Path) -> dict[str, Any]:
         raise InputError(f"{path}: this is damaged, or not a fieldfit checkpoint") from error
     require(ours, f"{path}: this is damaged, or not a fieldfit checkpoint")
     require(version <= FORMAT, f"{path}: its format, {version}, is from a later fieldfit; upgrade")
-    return checkpoint
+    with _damage(path):
+        return from_format_1(checkpoint) if version == 1 else checkpoint
 
 
 def check_field(
@@ -46,21 +52,32 @@ def check_field(
     )
 
 
-def restore(model: FieldModel, path: str | Path, checkpoint: dict[str, Any]) -> None:
-    saved = checkpoint["fieldfit"]
+@contextmanager
+def _damage(path: str | Path) -> Iterator[None]:
     try:
-        model.build(saved["spec"])
-        model.load_state_dict(checkpoint["state_dict"])
-        model.facts, model.data_config = dict(saved["facts"]), saved["data"]
+        yield
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AttributeError,
+        StopIteration,
+    ) as error:
         raise InputError(
             f"{path}: its weights do not fit the model; it is damaged, "
             "or an option changes the structure"
         ) from error
+
+
+def restore(model: FieldModel, path: str | Path, checkpoint: dict[str, Any]) -> None:
+    with _damage(path):
+        model.on_load_checkpoint(checkpoint)
+        check(model.fitted)
     require(
-        all(weight.isfinite().all() for weight in model.parameters()),
+        np.isfinite(model.fitted.parameters.flat.values).all(),
         f"{path}: its weights are NaN, since that fit diverged",
     )
 

@@ -21,12 +21,14 @@ from datamodules.base import TrajectoryData
 from datamodules.errors import InputError, require
 from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
-from lightning_modules import bands, checkpoint, figures, reports, resuming
+from lightning_modules import checkpoint, resuming
 from lightning_modules.base import FieldModel
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.progress import Progress, StageLines
 from lightning_modules.callbacks.run_folder import RunFolder
 from lightning_modules.columns import in_model_order
+from lightning_modules.fields.plain import from_plain
+from lightning_modules.reporting import bands, figures, outputs
 from lightning_modules.saved_options import OF_ONE_FILE
 from lightning_modules.training import TRAINER, checked, without_hpc_checkpoints
 
@@ -117,7 +119,7 @@ class Commands(LightningCLI):
             run = RunFolder(lambda: self._parser("fit").dump(self.options, skip_unset=False))
             callbacks.append(run)
             if options["enable_checkpointing"] is not False:
-                self._checkpoints = Checkpoints(self.model, run)
+                self._checkpoints = Checkpoints(self.model.schedule, run)
                 callbacks.append(self._checkpoints)
         if options["logger"] in (None, True):
             kwargs["logger"] = self._logger(options["default_root_dir"])
@@ -187,7 +189,9 @@ class Commands(LightningCLI):
         same, unfinished = self._on_the_same_data(), "optimizer_states" in self._opened
         if same and unfinished:
             return Path(path).absolute()  # Lightning gives "last" and "hpc" meanings of its own
-        cause = "was fitted on other data" if unfinished else "is a delivered model"
+        cause = "was fitted on other data" if unfinished else "holds no fit to resume"
+        if best := self._opened["fieldfit"].get("best"):  # an older release was stopped midway
+            self.model.restored = from_plain(best)
         self._say(f"{path} {cause}, so a new fit starts from it.")
         return None
 
@@ -221,20 +225,19 @@ class Commands(LightningCLI):
         except SIGTERMException:  # whose own exit status is 0
             self._say("Stopped by SIGTERM. To go on, give fit this run's last.ckpt as --ckpt_path.")
             raise SystemExit(128 + signal.SIGTERM) from None
-        saved = self._checkpoints is not None and self._checkpoints.best_path.exists()
-        self._say(
-            reports.fit_summary(
-                self.model, self._checkpoints.best_path if self._checkpoints and saved else None
-            )
-        )
+        self._say(self.model.summary())
+        if self._checkpoints is not None and self._checkpoints.best_path.exists():
+            self._say(f"Checkpoint: {self._checkpoints.best_path}")
 
     def _evaluate(self, **_: Any) -> None:
         output, plot = self._output([".json"]), self._output(figures.FORMATS, "plot")
         getattr(self.trainer, self._command)(self.model, datamodule=self.datamodule, verbose=False)
-        values = reports.metrics(self.model, self.trainer.world_size)
+        values = {k: int(v) if k.endswith("diverged") else v for k, v in self.model.results.items()}
+        values |= {k: v for k, v in self.model.facts.items() if isinstance(v, float)}
+        values["processes"] = self.trainer.world_size
         self._say("\n".join(f"{name:<28} {value:.6g}" for name, value in values.items()))
         if output and self.trainer.is_global_zero:
-            reports.write_metrics(values, output)
+            outputs.write_metrics(values, output)
         if plot and self.trainer.is_global_zero:
             figures.save(figures.comparison(*self.model.example), plot)
 
@@ -270,14 +273,21 @@ class Commands(LightningCLI):
         predicted = torch.cat([part for share in shares for part in share])
         extra, width = {}, None
         if level is not None:
-            width = bands.half_width(self.model, trajectories, predicted, level)
+            width = bands.half_width(
+                self.model.fitted, self.model.facts["errors"], trajectories, predicted, level
+            )
             extra = {"_low": predicted - width, "_high": predicted + width}
-        reports.write_predictions(data, predicted, extra, output)
+        outputs.write_predictions(data, predicted, extra, output)
         if plot:
             figures.save(figures.comparison(trajectories, predicted, width), plot)
         print(
             "\n".join(
-                [f"Wrote {output}", *reports.beyond_range(self.model, trajectories, predicted)]
+                [
+                    f"Wrote {output}",
+                    *outputs.beyond_range(
+                        self.model.facts.get("range", []), trajectories, predicted
+                    ),
+                ]
             )
         )
-        reports.refuse_diverged(trajectories, predicted)
+        outputs.refuse_diverged(trajectories, predicted)

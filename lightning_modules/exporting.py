@@ -1,10 +1,11 @@
 """A fitted field as a file that runs without fieldfit: ONNX, or a torch.export program."""
 
+import functools
 import json
 import logging
+import operator
 import warnings
 from collections.abc import Iterable
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +16,49 @@ from datamodules.atomic import replacing
 from datamodules.errors import InputError
 from datamodules.readers.writing import check_output
 from lightning_modules.base import FieldModel
-from lightning_modules.neural_fde import NeuralFDE
+from lightning_modules.fields.evaluator import FUNCTIONS, Evaluator
+from lightning_modules.fields.expressions import TIME, nodes, output
+from lightning_modules.fields.system import ORDER, Model
+from lightning_modules.reporting.equations import direct_gains, name_of, rate_units
 
 FORMATS = (".onnx", ".pt2")
+# onnxruntime has had float64 kernels for these forms far longer than for the usual ones.
+PORTABLE = FUNCTIONS | {
+    "cos": lambda x: 1 - 2 * torch.sin(x / 2) ** 2,
+    "silu": lambda x: x / 2 * (1 + torch.tanh(x / 2)),
+}
 
 
 class Rates(nn.Module):
     """From (rows, inputs) to (rows, states), both in the user's units and in float64."""
 
-    placing: Tensor
-    scale: Tensor
-
-    def __init__(self, model: FieldModel) -> None:
+    def __init__(self, model: Model, timed: bool) -> None:
         super().__init__()
-        self.field, names = deepcopy(model.field).cpu().requires_grad_(False), model.input_names
-        field, (states, controls, space) = self.field, model.names
-        used = {place for k in field.active.tolist() for place in field.terms[k]}
-        used |= {*(field.seen if field.uses_network else ()), *range(len(states) + len(controls))}
-        places = sorted(used) if space else list(range(len(names)))
-        placing, scale = torch.eye(len(names)).double()[places], torch.ones(1).double()
+        system, evaluator = model.system, Evaluator(model, functions=PORTABLE)
+        used = {*nodes([*system.rates, *(term.expr for term in system.terms)]), *[TIME] * timed}
+        inputs = [k for k in system.inputs if k.op in ("state", "control") or k in used]
         self.metadata: dict[str, Any] = {
-            "kind": "PDE" if space else "ODE",
-            "inputs": [names[k] for k in places],
-            "states": names[: len(field.rate_scale)],
-            "controls": list(controls),
+            "kind": "PDE" if system.domain else "ODE",
+            "inputs": [name_of(leaf, system) for leaf in inputs],
+            "states": [*system.states],
+            "controls": [*system.controls],
             "alpha": 1.0,
         }
-        if space:
-            self.metadata |= {"space": list(space), "periods": model.spec["periods"]}
-        if isinstance(model, NeuralFDE):
-            unit = float(model.flow.time_scale)
-            scale = unit ** -model.alpha.cpu()
-            placing[:, -1] /= unit if model.flow.timed else 1
-            direct = model.flow.direct.tolist()
-            self.metadata |= {"kind": "FDE", "alpha": model.alpha.tolist(), "direct": direct}
-        self.register_buffer("placing", placing)
-        self.register_buffer("scale", scale)
+        if system.domain:
+            self.metadata |= {"space": [*system.domain.axes], "periods": [*system.domain.periods]}
+        if system.orders:  # whose inputs are what is measured
+            inputs[: len(system.outputs)] = map(output, range(len(system.outputs)))
+            alpha, direct = (
+                model.parameters[ORDER].values.squeeze().tolist(),
+                direct_gains(model).tolist(),
+            )
+            self.metadata |= {"kind": "FDE", "alpha": alpha, "direct": direct}
+        sums = [functools.reduce(operator.add, parts) for parts in system.summands()]
+        scaled = [rate * unit for rate, unit in zip(sums, rate_units(model).tolist(), strict=True)]
+        self._inputs, self._rates = inputs, evaluator.function(scaled, inputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.field(inputs @ self.placing) * self.scale
+        return self._rates(dict(zip(self._inputs, inputs.unbind(-1), strict=True))).T
 
 
 def export(model: FieldModel, path: str | Path, keep: Iterable[str] = ()) -> dict[str, Any]:
@@ -63,8 +68,8 @@ def export(model: FieldModel, path: str | Path, keep: Iterable[str] = ()) -> dic
     """
     path = Path(path).expanduser()
     check_output(path, keep, FORMATS)
-    rates = Rates(model).eval()
-    example = (torch.ones(3, len(rates.placing), dtype=torch.float64),)
+    rates = Rates(model.fitted, bool(model.hparams.get("time_input"))).eval()
+    example = (torch.ones(3, len(rates.metadata["inputs"]), dtype=torch.float64),)
     try:
         program = torch.export.export(
             rates, example, dynamic_shapes=({0: torch.export.Dim("rows")},)

@@ -3,44 +3,25 @@
 from functools import partial
 from typing import Literal
 
-from datamodules.targets import Derivative
-from lightning_modules.callbacks.augmentation import Augmentation
+from lightning_modules.callbacks import fourier_node
+from lightning_modules.fields.system import Model
 from lightning_modules.first_order import FirstOrderModel
-from lightning_modules.metrics import NOISE, NOISY, Score
+from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.options import check
-from lightning_modules.stages import matching, shooting
-from lightning_modules.stages.base import (
-    MUST_EARN_ITS_PLACE,
-    MUST_NOT_BREAK,
-    MUST_NOT_HARM,
-    GradientStage,
-    SolveStage,
-    Stage,
+from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing, adam_options
+from lightning_modules.stages.shooting import shooting_stage
+from lightning_modules.structure.shooting import leaves_misfit
+from lightning_modules.thresholds import (
+    FEWEST_FOR_NETWORK,
+    MOST_SHOT_TERMS,
+    NETWORK_SLACK,
+    NOISY,
+    SIMPLER,
+    WHITE,
 )
-
-# Fewer training values than this cannot teach a network anything that a polynomial misses.
-FEWEST_FOR_NETWORK = 100
-# A cutoff below this share of the Nyquist frequency means that the samples are dense enough.
-DENSE = 0.3
-# Midpoints can only help where the samples' roughness is at least this share of the error.
-SPARSE = 3e-3
-# Where the samples' roughness is below this share of the error, the derivatives are as good as
-# exact.
-EXACT = 1e-4
-# A network stops at this multiple of the threshold, since each further digit takes it seconds.
-NETWORK_SLACK = 100
-# Above this validation error the field is far from the truth, and shooting makes the best of that.
-MISFIT = 1e-4
-# A matched network that is this many times worse than the polynomial alone is no start for
-# shooting.
-MISLED = 1.1
-# Each of a PDE's coefficients costs shooting a roll-out.
-MOST_SHOT_TERMS = 12
 
 
 class FNODE(FirstOrderModel):
-    augmentation: Augmentation | None
-
     def __init__(
         self,
         field: str = "default",
@@ -95,145 +76,97 @@ class FNODE(FirstOrderModel):
             learning_rate_decay: The share of it that is left in the last epoch.
             weight_decay: Adam's.
         """
-        super().__init__()
+        super().__init__(augmenting=augmentations > 0)
         self.save_hyperparameters(logger=False)
         check(self.hparams)
-        self.augmentation = Augmentation(self, augmentations) if augmentations else None
-
-    def derivative(self) -> Derivative:
-        derivative = super().derivative()
-        if derivative.cutoff is None or self.augmentation is None:
-            return derivative
-        return derivative._replace(cutoff=derivative.cutoff * 2**self.augmentation.doublings)
-
-    def gains_from_midpoints(self, error: float) -> bool:
-        """Whether sparse samples, not noise or the field, may be what limits the fit."""
-        if self.spec["hidden"]:
-            return False
-        if self.hparams["cutoff"] is not None or self.hparams["derivative"] != "fourier":
-            return True
-        if self.augmentation is not None and self.augmentation.doublings:
-            return True
-        return float(self.targets().band.max()) > DENSE and self.roughness() > SPARSE * error
+        if augmentations:
+            self.augmentation = fourier_node.Augmentation(self.schedule, augmentations)
 
     def progress(self) -> dict[str, float]:
-        targets = self.targets() if self.trainer.state.fn == "fit" else None
+        targets = self.schedule.now.study.targets() if self.trainer.state.fn == "fit" else None
         return {"samples/N": targets.samples, "samples/cutoff K": targets.cutoff} if targets else {}
 
-    def plan(self) -> list[Stage]:
-        return [
-            *(
-                [self.least_squares_stage(), self._finish(network=False)]
-                if self.field.terms
-                else []
-            ),
-            *(self._network_stages() if self.field.network is not None else []),
-            *(self.refit_stages(self._goal(network=True)) if self.hparams["refit"] else []),
-        ]
+    @property
+    def _network_goal(self) -> float:
+        return NETWORK_SLACK * self.hparams["threshold"]
 
-    def _goal(self, network: bool) -> float:
-        return self.threshold * (NETWORK_SLACK if network else 1)
+    def refit_goal(self) -> float | None:
+        return self._network_goal if self.hparams["refit"] else None
 
-    def _network_in_noise(self) -> Stage:
+    def later_stages(self, study: OrdinaryStudy) -> list[Stage]:
+        def inexact(now: Standing) -> bool:
+            if not self.hparams["finish"] or now.best_score.error <= self.hparams["threshold"]:
+                return False
+            if study.structure.domain is None:
+                return bool(now.winner)
+            few = 0 < len(now.best.parameters.vector) <= MOST_SHOT_TERMS
+            return few and now.study.roughness > NOISY
+
+        polynomial = shooting_stage(study, "shooting", wanted=inexact)
+        if not study.has_network:
+            return [polynomial]
+        if study.structure.noisy and self.hparams["finish"]:
+            return [polynomial, self._network_in_noise(study)]
+        return [polynomial, *self._network_stages(study)]
+
+    def _network_in_noise(self, study: OrdinaryStudy) -> Stage:
         """Derivatives of noisy samples would mislead a network, so it learns by shooting alone."""
-        return self.shooting_stage(
-            "network shooting",
-            lambda score: self._enough_for_network() and shooting.leaves_misfit(self),
-            network=True,
-            begin=lambda: self.field.switch_network_on(self.field.rate_scale / 2),
-            demand=MUST_EARN_ITS_PLACE,
-            beyond_noise=True,
-        )
 
-    def _enough_for_network(self) -> bool:
-        return self.targets().rates.numel() >= FEWEST_FOR_NETWORK
+        def begin(now: Standing) -> Model:
+            gain = study.library.rate_scale / 2
+            return now.best if now.best.networks else study.with_network(now.best, gain)
 
-    def _network_stages(self) -> list[Stage]:
-        if self.spec.get("noisy") and self.hparams["finish"]:
-            return [self._network_in_noise()]
-        options, goal, alone = self.hparams, self._goal(network=True), not self.field.terms
+        def wanted(now: Standing) -> bool:
+            return _enough_for_network(study) and leaves_misfit(now.study, now.best)
 
-        def needed(score: Score) -> bool:
-            wrong = score.error > goal and score.whiteness < NOISE
-            return alone or (wrong and self._enough_for_network())
+        return shooting_stage(study, "network shooting", True, wanted=wanted, begin=begin)
 
-        def unfinished(score: Score) -> bool:
-            return options["second_order"] and self.field.uses_network and score.error > goal
+    def _network_stages(self, study: OrdinaryStudy) -> list[Stage]:
+        options, goal = self.hparams, self._network_goal
 
+        def needed(now: Standing) -> bool:
+            wrong = now.best_score.error > goal and now.best_score.whiteness < WHITE
+            return not study.has_terms or (wrong and _enough_for_network(study))
+
+        def unfinished(now: Standing) -> bool:
+            return bool(now.model.networks) and now.best_score.error > goal
+
+        def before_shooting(now: Standing) -> Model:
+            """A network that the derivatives have misled starts afresh beside the polynomial."""
+            misled = now.score.error > (1 + SIMPLER) * now.best_score.error
+            return fourier_node.with_network(now) if misled else now.model
+
+        # The gradients of a CUDA graph do not accumulate.
+        graphed = self.trainer.accumulate_grad_batches == 1
         adam = GradientStage(
             name="matching",
-            losses=partial(matching.gradient_losses, self),
-            begin=partial(matching.switch_network_on, self),
+            objective=partial(fourier_node.adam_objective, graphed=graphed),
+            begin=fourier_node.with_network,
             wanted=needed,
-            steps=options["steps"],
-            epochs=options["epochs"] or (12 if alone else 1),
-            rate=options["learning_rate"],
-            decay=options["learning_rate_decay"],
-            demand=MUST_EARN_ITS_PLACE,
             goal=goal,
             augmented=not options["second_order"],
+            **adam_options(options)
+            | {"epochs": options["epochs"] or (1 if study.has_terms else 12)},
         )
         second = SolveStage(
             name="second-order matching",
-            solve=lambda epoch: matching.second_order(self, epoch, 12),
-            wanted=unfinished,
-            steps=12,
+            solve=fourier_node.second_order,
+            begin=lambda now: now.model,
+            wanted=lambda now: options["second_order"] and unfinished(now),
             epochs=4,
             patience=1,
-            demand=MUST_EARN_ITS_PLACE,
-            continues=True,
             goal=goal,
             augmented=True,
         )
-        return [adam, second, self._finish(network=True)]
-
-    def _before_network_finish(self) -> None:
-        """A network that the derivatives have misled starts afresh beside the best polynomial."""
-        schedule = self.schedule
-        if self.field.terms and schedule.record[-1][1] > MISLED * schedule.best.error:
-            self.load_state_dict(schedule.best_weights)
-            matching.switch_network_on(self)
-
-    def _field_finish(self) -> Stage:
-        def helps(score: Score) -> bool:
-            few = 0 < int(self.field.mask.sum()) <= MOST_SHOT_TERMS
-            noisy = self.roughness() > NOISY and score.error > self.threshold
-            return self.hparams["finish"] and few and noisy
-
-        return SolveStage(
-            name="shooting",
-            solve=lambda epoch: shooting.shoot_fields(self),
-            wanted=helps,
-            steps=2,
-            demand=MUST_NOT_BREAK,  # smoothed validation data share the bias that it removes
+        finish = shooting_stage(
+            study,
+            "network shooting",
+            wanted=lambda now: options["finish"] and not study.structure.domain and unfinished(now),
+            begin=before_shooting,
+            goal=goal,
         )
+        return [adam, second, finish]
 
-    def _finish(self, network: bool) -> Stage:
-        if self.names.space and not network:
-            return self._field_finish()
-        goal = self._goal(network)
 
-        def helps(score: Score) -> bool:
-            if (
-                self.names.space
-                or not self.hparams["finish"]
-                or network != self.field.uses_network
-                or score.error <= goal
-            ):
-                return False
-            last = network or self.field.network is None or not self._enough_for_network()
-            inexact = (
-                self.roughness() > EXACT * score.error or self.hparams["derivative"] != "fourier"
-            )
-            return inexact or (last and score.error > MISFIT)
-
-        if network:
-            return self.shooting_stage(
-                "network shooting",
-                helps,
-                continues=True,
-                begin=self._before_network_finish,
-                demand=MUST_EARN_ITS_PLACE,
-                goal=goal,
-            )
-        return self.shooting_stage("shooting", helps, demand=MUST_NOT_HARM)
+def _enough_for_network(study: OrdinaryStudy) -> bool:
+    return study.targets().rates.numel() >= FEWEST_FOR_NETWORK

@@ -1,21 +1,16 @@
 """Neural ODEs, the papers' baseline: the same fields, trained through torchdiffeq."""
 
-from collections.abc import Iterator
 from typing import Literal
 
-import torch
-from torch import Tensor
-
-from datamodules import ranks
 from datamodules.errors import require
+from lightning_modules.callbacks.fourier_node import with_network
 from lightning_modules.first_order import FirstOrderModel
-from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.study import Structure
 from lightning_modules.options import check
-from lightning_modules.stages import matching, shooting
-from lightning_modules.stages.base import GradientStage, Stage
-from solvers.ode import adaptive, march, stage_controls
-
-TRAINING_SAMPLES = 2**17
+from lightning_modules.stages import backpropagation
+from lightning_modules.stages.base import GradientStage, Stage, adam_options
+from lightning_modules.stages.shooting import shooting_stage
 
 
 class NeuralODE(FirstOrderModel):
@@ -64,68 +59,28 @@ class NeuralODE(FirstOrderModel):
         self.save_hyperparameters(logger=False)
         check(self.hparams)
 
-    def prepare(self) -> None:
+    def study_of(self, structure: Structure) -> OrdinaryStudy:
         require(
             not self.data.observed().grid, "NeuralODE does not fit fields on a grid; use fnode/file"
         )
-        super().prepare()
+        return super().study_of(structure)
 
-    def _losses(self, generator: torch.Generator) -> Iterator[Tensor]:
-        options, flow = self.hparams, self.flow
-        assert isinstance(flow, OrdinaryFlow)
-        windows, guide = shooting.guided_windows(
-            self, options["window"], TRAINING_SAMPLES, whole=not options["finish"]
-        )
-        observed, method = len(self.spread), options["method"]
-        starts = guide[:, 0].clone()
-        if (
-            options["window"] >= self.data.observed().times.shape[1]
-        ):  # whole trajectories, as published
-            starts[:, :observed] = torch.where(
-                windows.mask[:, 0], windows.states[:, 0], starts[:, :observed]
-            )
-        weights, truth = self.weights_of(windows.states) * windows.mask, windows.states.nan_to_num()
-        controls = stage_controls(
-            windows.control, windows.times, "rk4" if method == "dopri5" else method
-        )
-        own = ranks.own_share(len(windows))
-        while True:
-            rows = own[torch.randperm(len(own), generator=generator)[: options["batch_size"]]]
-            times = windows.times[rows]
-            if method != "dopri5":
-                paths = march(flow.rate, starts[rows], times.diff(), controls[rows], method)
-            else:
-                try:
-                    paths = adaptive(
-                        flow.rate, starts[rows], times, windows.control.take(rows), flow.spread
-                    )
-                except AssertionError:  # torchdiffeq's way to say that the field has grown stiff
-                    return
-            yield ((paths[..., :observed] - truth[rows]) * weights[rows]).square().mean()
+    def refit_goal(self) -> float | None:
+        return self.hparams["threshold"] if self.hparams["finish"] else None
 
-    def _begin(self) -> None:
-        if self.field.network is not None:
-            matching.switch_network_on(self)
-
-    def plan(self) -> list[Stage]:
-        options = self.hparams
+    def later_stages(self, study: OrdinaryStudy) -> list[Stage]:
+        options, goal = self.hparams, self.hparams["threshold"]
         adam = GradientStage(
             name="backpropagation",
-            losses=self._losses,
-            begin=self._begin,
-            steps=options["steps"],
-            epochs=options["epochs"],
-            rate=options["learning_rate"],
-            decay=options["learning_rate_decay"],
-            goal=self.threshold,
+            objective=backpropagation.objective,
+            begin=lambda now: with_network(now) if study.has_network else now.best,
+            goal=goal,
+            **adam_options(options),
         )
-        return [
-            *([self.least_squares_stage()] if self.field.terms else []),
-            adam,
-            self.shooting_stage(
-                "shooting",
-                lambda score: options["finish"] and score.error > self.threshold,
-                continues=True,
-            ),
-            *(self.refit_stages(self.threshold) if options["finish"] else []),
-        ]
+        finish = shooting_stage(
+            study,
+            "shooting",
+            wanted=lambda now: options["finish"] and now.best_score.error > goal,
+            begin=lambda now: now.model,
+        )
+        return [adam, finish]

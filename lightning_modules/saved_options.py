@@ -32,7 +32,10 @@ def saved_config(path: str, command: str, given: dict[str, Any]) -> dict[str, An
     options = dict(data["init_args"])
     if "data.path" in given or ("data.test_path" in given and "path" not in options):
         if "path" not in options:
-            states, controls, space = saved["spec"]["names"]
+            system = saved["equations"]["system"]
+            states, controls, space = map(
+                list, (system["measured"], system["controls"], (system["domain"] or [()])[0])
+            )
             options = {"time": "t", "states": states, "controls": controls, "space": space or None}
             options |= {"trajectory": "trajectory", "path": given.get("data.test_path")}
         options = {name: value for name, value in options.items() if name not in OF_ONE_FILE}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from threadpoolctl import threadpool_limits
 
 from datamodules.errors import require
 from datamodules.memory import ArrayData
@@ -55,11 +56,14 @@ def without_hpc_checkpoints(trainer: Trainer) -> Trainer:
 
 
 @contextmanager
-def without_advice() -> Iterator[None]:
-    """Lightning's notes on workers, logging and hardware do not apply to these fits."""
+def running() -> Iterator[None]:
+    """Without Lightning's notes on workers, logging and hardware, which do not apply.
+
+    And without NumPy's threads, which would spin against torch's. Its large products get ours.
+    """
     loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), threadpool_limits(1, "blas"):
         warnings.filterwarnings("ignore", module="lightning")
         try:
             for logger in loggers:
@@ -94,14 +98,14 @@ def fit(
         trainer: Options for Lightning's Trainer.
     """
     model = FNODE() if model is None else model
-    require(not model.spec, "this model has been fitted already; pass a new one")
+    require(model.restored is None, "this model has been fitted already; pass a new one")
     data = ArrayData(t, y, controls, space, names)
     silent: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
     }
-    with without_advice(), torch.random.fork_rng(devices=[]):
+    with running(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         runner = without_hpc_checkpoints(checked(Trainer(**TRAINER | silent | trainer)))
         runner.fit(model, datamodule=data)

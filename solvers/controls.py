@@ -79,7 +79,9 @@ def approximated(control: Control, times: Tensor, fewest: int) -> Pieces:
     left = np.concatenate([shares for shares, _ in done])
     order, count = left.argsort(), len(times)
     coefficients = np.concatenate([powers for _, powers in done], 2).take(order, 2)
-    return Pieces(first + span * left[order], coefficients, np.full(count, len(left)), np.arange(count))
+    return Pieces(
+        first + span * left[order], coefficients, np.full(count, len(left)), np.arange(count)
+    )
 
 
 class NoControl(Control):
@@ -155,7 +157,11 @@ class SampledControl(Control):
     """
 
     def __init__(self, times: Tensor, values: Tensor, lengths: Tensor, degree: int = 3) -> None:
-        self._times, self._values, self._lengths = times.cpu().contiguous(), values.cpu(), lengths.cpu().contiguous()
+        self._times, self._values, self._lengths = (
+            times.cpu().contiguous(),
+            values.cpu(),
+            lengths.cpu().contiguous(),
+        )
         self._degree = degree
         self._rows, self._alike = torch.arange(len(times)), bool((times == times[:1]).all())
         self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}  # for all copies

@@ -1,4 +1,4 @@
-"""Batched ODE roll-outs under controls, on torchdiffeq.
+"""Batched ODE roll-outs on torchdiffeq, for gradients and for rates that are torch code.
 
 Each trajectory has its own times. The solver's clock counts steps, so no time is ever cast, no
 step straddles a sample, and a held control never jumps inside one. A step of length zero is
@@ -7,34 +7,18 @@ padding. Trajectories do not affect each other: one that diverges turns to NaN a
 
 import math
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from solvers.controls import Control
 
 Rate = Callable[[Tensor, Tensor], Tensor]  # (state, control) to the state's time derivative
-ArrayRate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # Where torchdiffeq's fixed-step methods evaluate the rate within a step. Its rk4 is the 3/8 rule.
 NODES = {"rk4": (0, 1 / 3, 2 / 3, 1), "euler": (0,)}
-# Steps times trajectories that are held in memory, or checked, at once.
-BLOCK = 2**19
-# A roll-out with more steps than this, and few trajectories, is solved in parallel segments.
-LONG = 1500
-SEGMENT_BATCH = 2048
 # A local error above this share of the state's size means that the step has failed.
 GARBAGE = 1e-2
-# Up to this many trajectories, a step on a CPU costs only its calls, and NumPy's are far cheaper.
-FEW = 256
-
-
-@runtime_checkable
-class WithArrays(Protocol):
-    def on_arrays(self) -> ArrayRate | None:
-        """The rate as it is now, on NumPy arrays with the trajectories along the last axis."""
 
 
 def stage_controls(control: Control, mesh: Tensor, method: str = "rk4") -> Tensor:
@@ -47,9 +31,6 @@ def stage_controls(control: Control, mesh: Tensor, method: str = "rk4") -> Tenso
 
 def march(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, method: str = "rk4") -> Tensor:
     """The states after fixed `steps` (trajectories, steps), y0 included, along the second axis."""
-    plain = method == "rk4" and y0.is_cpu and not torch.is_grad_enabled()
-    if plain and len(y0) <= FEW and isinstance(rate, WithArrays) and (fast := rate.on_arrays()):
-        return _march_arrays(fast, y0, steps, controls)
     from torchdiffeq import odeint
 
     count = len(NODES[method])
@@ -63,23 +44,6 @@ def march(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, method: str =
     clock = torch.arange(len(lengths) + 1, dtype=y0.dtype, device=y0.device)
     states: Tensor = odeint(func, y0, clock, method=method)
     return states.transpose(0, 1)
-
-
-@np.errstate(all="ignore")
-def _march_arrays(rate: ArrayRate, y0: Tensor, steps: Tensor, controls: Tensor) -> Tensor:
-    """The same 3/8 rule as torchdiffeq's."""
-    y, thirds, drive = (
-        x.detach().movedim(0, -1).contiguous().numpy() for x in (y0, steps / 3, controls)
-    )
-    states = [y]
-    for third, (first, second, later, last) in zip(thirds, drive, strict=True):
-        a = rate(y, first) * third
-        b = rate(y + a, second) * third
-        c = rate(y + (3 * b - a), later) * third
-        d = rate(y + 3 * (a - b + c), last) * third
-        y = y + (0.375 * (a + d) + 1.125 * (b + c))
-        states.append(y)
-    return torch.from_numpy(np.array(states)).movedim(-1, 0)
 
 
 def adaptive(rate: Rate, y0: Tensor, times: Tensor, control: Control, scale: Tensor) -> Tensor:
@@ -133,38 +97,18 @@ def pieces_for(errors: Tensor, tol: float, most: int) -> Tensor:
 
 @torch.no_grad()
 def rollout(
-    rate: Rate,
-    y0: Tensor,
-    times: Tensor,
-    control: Control,
-    scale: Tensor,
-    *,
-    tol: float = 1e-9,
-    most: int = 100_000,
-) -> Tensor:
-    """The states at `times` (trajectories, n), as (trajectories, n, states).
+    rate: Rate, y0: Tensor, times: Tensor, control: Control, scale: Tensor, tol: float, most: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A mesh through `times` (trajectories, n), the states on it, and the places of `times` in it.
 
     Intervals are cut in up to `most` rk4 steps, until the local error is about `tol` times
     `scale` plus the state's size. A trajectory is NaN from where it blows up or needs more.
     """
-    parts = [y0[:, None]]
-    length = (
-        max(LONG, BLOCK // (8 * len(y0))) if len(y0) <= FEW else max(64, BLOCK // (4 * len(y0)))
-    )
-    for first in range(0, times.shape[1] - 1, length):
-        block = times[:, first : first + length + 1]
-        parts.append(_controlled(rate, parts[-1][:, -1], block, control, scale, tol, most)[:, 1:])
-    return torch.cat(parts, 1)
-
-
-def _controlled(
-    rate: Rate, y0: Tensor, times: Tensor, control: Control, scale: Tensor, tol: float, most: int
-) -> Tensor:
     pieces = _first_pieces(rate, y0, times, control, scale, tol, most)
     reached = None
     while True:
         mesh, places = refine(times, pieces)
-        states = _solve(rate, y0, mesh.diff(), stage_controls(control, mesh), scale)
+        states = march(rate, y0, mesh.diff(), stage_controls(control, mesh))
         errors = local_errors(rate, states, mesh, control, scale)
         failed = (errors > GARBAGE).cummax(1).values
         interval = torch.repeat_interleave(pieces)
@@ -186,7 +130,7 @@ def _controlled(
         too_many = int(wanted.sum()) > max(64 * len(pieces), most)
         if too_many or torch.equal(wanted, pieces):
             states[:, 1:][failed] = math.nan
-            return states[:, places]
+            return mesh, states, places
         pieces, reached = wanted, now
 
 
@@ -207,52 +151,3 @@ def _first_pieces(
     step *= min(4.0, (tol / max(min(worst, 1.0), 1e-300)) ** 0.2)
     typical = max(64, most // len(intervals))
     return (intervals / step).ceil().clamp(1, min(most, typical)).long()
-
-
-def _solve(rate: Rate, y0: Tensor, steps: Tensor, controls: Tensor, scale: Tensor) -> Tensor:
-    """`march`, with a long run cut in segments that are solved side by side.
-
-    Newton's method moves the segments' starts until they join up. The leading segments always
-    do, so where it makes little headway, as in chaos, plain stepping takes over from there.
-    """
-    batch, total = steps.shape
-    count = y0.shape[-1]
-    segments = min(SEGMENT_BATCH // (batch * (count + 1)), total // 100)
-    if total <= LONG or segments < 12:
-        return march(rate, y0, steps, controls)
-    length = -(-total // segments)
-    segments = total // length
-    used = segments * length
-    lengths = steps[:, :used].unflatten(1, (segments, length)).transpose(0, 1)
-    values = controls[:, :used].unflatten(1, (segments, length)).transpose(0, 1)
-    starts = y0.expand(segments, -1, -1).clone()
-    nudges = 1e-7 * torch.eye(count + 1, count, dtype=y0.dtype, device=y0.device).roll(1, 0) * scale
-    done, parts, state = 0, [y0[:, None]], y0
-    for iteration in range(segments):
-        copies = starts[done:] + nudges[:, None, None]
-        spread = [
-            x[done:].expand(count + 1, *x[done:].shape).flatten(0, 2) for x in (lengths, values)
-        ]
-        paths = march(rate, copies.flatten(0, 2), *spread).unflatten(0, copies.shape[:3])
-        ends = paths[0, :, :, -1]
-        jacobians = ((paths[1:, :, :, -1] - ends) / (1e-7 * scale)[:, None, None, None]).movedim(
-            0, -1
-        )
-        gaps = ((ends[:-1] - starts[done + 1 :]).abs() / (scale + ends[:-1].abs())).amax(-1)
-        dead = ~starts[done].isfinite().all(-1)
-        joined = 1 + int(((gaps <= 1e-11) | dead).all(1).int().cumprod(0).sum())
-        parts.append(paths[0, :joined, :, 1:].transpose(0, 1).flatten(1, 2))
-        state = moved = ends[joined - 1]
-        for index in range(joined, segments - done):
-            shift = moved - starts[done + index]
-            starts[done + index] = moved
-            moved = ends[index] + (jacobians[index] @ shift[..., None])[..., 0]
-            wild = ~(moved.abs() <= 10 * (scale + ends[index].abs()))
-            moved = torch.where(wild, torch.where(ends[index].isfinite(), ends[index], y0), moved)
-        done += joined
-        if done == segments or (iteration >= 6 and joined < 4):
-            break
-    if done * length < total:
-        rest = slice(done * length, None)
-        parts.append(march(rate, state, steps[:, rest], controls[:, rest])[:, 1:])
-    return torch.cat(parts, 1)

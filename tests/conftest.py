@@ -63,6 +63,11 @@ class Run:
         )
         return pd.read_csv(output) if suffix == ".csv" else output
 
+    def weights(self):
+        from lightning_modules import load
+
+        return load(self.checkpoint).fitted.parameters.flat.values
+
     def stages(self):
         import torch
 
@@ -165,3 +170,32 @@ def oscillator(fit, duffing, columns, tmp_path_factory):
     run = fit("--config", "fnode/file", "--data.path", path, *columns)
     path.unlink()
     return run
+
+
+@pytest.fixture(scope="session")
+def example():
+    """A model of x and v under u, with every kind of part in use and none of its scalings at 1."""
+    from lightning_modules.fields import expressions as e
+    from lightning_modules.fields.networks import Network, initialised
+    from lightning_modules.fields.system import Model, System, Term
+    from lightning_modules.fitting.fractional import with_direct, with_orders
+
+    def make(kind=None, orders=None):
+        states, u = (e.state(0), e.state(1)), e.control(0)
+        x, v = map(e.output, (0, 1)) if orders else states
+        scales = ((0.1, -0.2), (0.8, 1.3), (0.8, 1.3))
+        model = Model(System(("x", "v"), ("u",), ("x", "v"), (e.ZERO,) * 2, states, *scales))
+        terms = {Term(0, v): 1.0, Term(1, e.call("sin", x)): -1.2, Term(1, v - 0.3): -0.4}
+        terms |= {Term(1, x * x * x): -0.2, Term(1, e.call("cos", x - v) * u): 0.7}
+        model = model.with_terms(terms | ({Term(0, e.TIME): 0.05} if orders else {}))
+        if orders:
+            model = with_direct(with_orders(model, orders), np.array([[0.2], [-0.1]]))
+            model = model.where(time_unit=7.0)
+        if kind:
+            scaling = ((0.1, 0.0, -0.3), (1.5, 0.9, 2.0), (0.3, 0.7))
+            network, block = initialised(Network("network", kind, (3, 9, 27, 2), *scaling), 0)
+            weights = block.values + np.random.default_rng(0).normal(0, 0.1, len(block.values))
+            model = model.with_network(network, block._replace(values=weights), (x, v, u))
+        return model
+
+    return make

@@ -295,7 +295,7 @@ def test_max_epochs_delivers_the_best_so_far(fit):
         "--trainer.max_epochs",
         2,
     )
-    assert load(run.checkpoint).field.uses_network
+    assert load(run.checkpoint).fitted.networks
     assert (
         torch.load(run.checkpoint.with_name("last.ckpt"), weights_only=True)["global_step"] == 100
     )

@@ -7,8 +7,6 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_modules import load
-
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 FEW = ("--data.trajectories", 2, "--data.validation_trajectories", 1, "--data.test_trajectories", 1)
 NETWORK = ("--model.field", "mlp", "--model.width", 6, "--model.steps", 25, "--model.epochs", 1)
@@ -82,4 +80,4 @@ def test_derivatives_and_solvers_keep_their_precision(precision, fit):
         for more in ((), ("--trainer.precision", precision))
     )
     assert usual.test("--trainer.precision", precision) == pytest.approx(usual.test(), rel=1e-9)
-    torch.testing.assert_close(*(load(run.checkpoint).state_dict() for run in (usual, other)))
+    np.testing.assert_allclose(usual.weights(), other.weights(), rtol=1e-7, atol=1e-7)

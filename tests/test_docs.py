@@ -4,12 +4,14 @@ A block that starts with a file's name, as a comment, is saved as that file. Lin
 `make` or `pip` are run by `.ci/run`, and the SLURM script by `test_processes.py`.
 """
 
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import cli
@@ -46,7 +48,7 @@ def run_line(words):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
 )
-def test_what_a_page_shows_runs(page, folder, capsys):
+def test_what_a_page_shows_runs(page, folder, capsys, duffing):
     names, text = {}, page.read_text()
     if "--ckpt_path best.ckpt" in text:
         run_line(
@@ -66,7 +68,11 @@ def test_what_a_page_shows_runs(page, folder, capsys):
             for line in code.replace("\\\n", " ").splitlines():
                 if words := shlex.split(line, comments=True):
                     run_line(words)
-    assert "diverges" not in capsys.readouterr().out
+    assert "diverge" not in capsys.readouterr().out
+    for path in folder.rglob("*.json"):
+        assert json.loads(path.read_text())["test/relative_mse"] < 1e-6
+    for path in folder.glob("filled*.csv"):
+        np.testing.assert_allclose(pd.read_csv(path).x, duffing(6, 2).x, atol=1e-2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

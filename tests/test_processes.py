@@ -132,11 +132,13 @@ def test_a_run_killed_after_an_augmentation_and_again_later_ends_as_if_it_were_n
             status=-signal.SIGKILL,
             FIELDFIT_CACHE=folder / "cache",
         )
-        assert load(best(tmp_path)).field.mask.any()
+        assert load(best(tmp_path)).fitted.terms
         start = ("--ckpt_path", sorted(tmp_path.rglob("last.ckpt"))[-1])
     program("several", ("fit", *start, *options), FIELDFIT_CACHE=folder / "cache")
-    resumed, whole = (load(best(root)).state_dict() for root in (tmp_path, folder / "sparse"))
-    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    resumed, whole = (
+        load(best(root)).fitted.parameters.flat.values for root in (tmp_path, folder / "sparse")
+    )
+    np.testing.assert_array_equal(resumed, whole)
 
 
 def test_bad_input_gets_one_message(program, oscillator, tmp_path):

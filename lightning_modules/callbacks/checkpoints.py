@@ -1,15 +1,13 @@
 """Writes `last.ckpt` after every epoch, and `best.ckpt` whenever the model to deliver changes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from lightning_modules.base import FieldModel
+from lightning_modules.callbacks.schedule import Schedule
 
 
 class Checkpoints(Checkpoint):
@@ -19,8 +17,8 @@ class Checkpoints(Checkpoint):
         fingerprint: Of the training data. It is saved, so that a fit resumes only on the same.
     """
 
-    def __init__(self, model: "FieldModel", run: RunFolder) -> None:
-        self.model, self._run = model, run
+    def __init__(self, schedule: Schedule, run: RunFolder) -> None:
+        self._schedule, self._run = schedule, run
         self.fingerprint: str | None = None
 
     @property
@@ -39,7 +37,7 @@ class Checkpoints(Checkpoint):
         return checkpoint.get("callbacks", {}).get(cls.__qualname__, {}).get("fingerprint")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        schedule = self.model.schedule
+        schedule = self._schedule
         if schedule.epoch == 0 and schedule.record[-1][2] and schedule.deliverable:
             _save(trainer, self.best_path, weights_only=True)
         _save(trainer, self.folder / "last.ckpt", weights_only=False)

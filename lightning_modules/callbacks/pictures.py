@@ -1,60 +1,60 @@
 """Sends the figures to TensorBoard."""
 
+from collections.abc import Callable, Mapping
 from textwrap import indent
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
+import numpy as np
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
-from datamodules.trajectories import evenly
-from lightning_modules import figures, reports
+from datamodules.trajectories import Trajectories, evenly
+from lightning_modules.reporting import figures
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-    from lightning_modules.base import FieldModel
+class Exhibits(NamedTuple):
+    """What there is to show. The table of `options` has those with capitals first."""
+
+    options: Mapping[str, Any] = {}
+    error: float = 0.0
+    summary: str = ""
+    figures: Mapping[str, Callable[[], Any]] = {}
+    comparison: tuple[Trajectories, Tensor] | None = None
 
 
 class Pictures(Callback):
-    def __init__(self, model: "FieldModel") -> None:
-        self.model = model
+    """`shown` gives the exhibits of a test, or else of the fit."""
 
-    @staticmethod
-    def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
+    def __init__(self, shown: Callable[[bool], Exhibits]) -> None:
+        self._shown = shown
+
+    def _show(self, trainer: Trainer, testing: bool) -> None:
         loggers = trainer.loggers if trainer.is_global_zero else []
-        return [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]
+        for board in (logger for logger in loggers if isinstance(logger, TensorBoardLogger)):
+            from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    def _add(self, trainer: Trainer, tag: str, figure: "Figure") -> None:
-        import numpy as np
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        image = np.asarray(canvas.buffer_rgba())[..., :3]
-        for board in self._boards(trainer):
-            board.experiment.add_image(tag, image, trainer.global_step, dataformats="HWC")
+            shown, step = self._shown(testing), trainer.global_step
+            if not testing:
+                options = {
+                    k: str(v) if isinstance(v, bool) else v for k, v in shown.options.items()
+                }
+                board.log_hyperparams(options, {"val/best": shown.error}, step)
+                # As code, so that it is not read as Markdown.
+                board.experiment.add_text("summary", indent(shown.summary, "    "), step)
+            drawn = {tag: draw() for tag, draw in shown.figures.items()}
+            if shown.comparison is not None:
+                data, predicted = shown.comparison
+                rows = evenly(len(data), len(data) if testing else figures.MOST_TRAJECTORIES)
+                tag = "test/prediction" if testing else "val/prediction"
+                drawn[tag] = figures.comparison(data.take(rows), predicted[rows])
+            for tag, figure in drawn.items():
+                (canvas := FigureCanvasAgg(figure)).draw()
+                image = np.asarray(canvas.buffer_rgba())[..., :3]
+                board.experiment.add_image(tag, image, step, dataformats="HWC")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = self.model
-        # The table shows the first few columns, with capitals first.
-        options = {"Model": type(model).__name__, "States": ", ".join(model.names.states)}
-        options |= {"Field": model.hparams["field"], "Best stage": model.schedule.winner}
-        options |= {k: str(v) if isinstance(v, bool) else v for k, v in model.hparams.items()}
-        for board in self._boards(trainer):
-            board.log_hyperparams(
-                options, {"val/best": model.schedule.best.error}, trainer.global_step
-            )
-            text = indent(reports.fit_summary(model, None), "    ")  # as code, so not as Markdown
-            board.experiment.add_text("summary", text, trainer.global_step)
-        if self._boards(trainer):
-            rows = evenly(len(model.validation_set), figures.MOST_TRAJECTORIES)
-            shown = figures.comparison(
-                model.validation_set.take(rows), model.validation_forecast[rows]
-            )
-            self._add(trainer, "val/prediction", shown)
-            for tag, figure in model.figures().items():
-                self._add(trainer, tag, figure)
+        self._show(trainer, testing=False)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._boards(trainer):
-            self._add(trainer, "test/prediction", figures.comparison(*self.model.example))
+        self._show(trainer, testing=True)

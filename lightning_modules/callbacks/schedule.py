@@ -1,122 +1,160 @@
-"""The one owner of a fit's stage, patience, best weights, rollback and stopping."""
+"""The one owner of a fit's stage, patience, best model and stopping."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
+import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from datamodules import ranks
 from datamodules.errors import require
-from lightning_modules.metrics import NOISE, Score
-from lightning_modules.stages.base import Stage
-
-if TYPE_CHECKING:
-    from lightning_modules.base import FieldModel
-
-Weights = dict[str, Tensor]
+from lightning_modules.fields.plain import from_plain, to_plain
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.judge import Score, Trial
+from lightning_modules.fitting.study import Study
+from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing
+from lightning_modules.thresholds import WHITE
 
 
 class Schedule(Callback):
     """Decides at the end of each epoch, from a score that is the same in every process.
 
+    Going back is keeping the older model. `deliver` is given the best one at the end.
+
     Attributes:
-        best: The score of `best_weights`, the model that the fit would deliver now.
         waiting: The stage has ended, and the augmentation callback is to say what follows.
         record: A name, a score and whether the result was kept, for each stage that has run.
+        vector: What Adam moves in this epoch, if anything.
     """
 
-    def __init__(self, model: "FieldModel") -> None:
-        self.model = model
+    now: Standing
+
+    def __init__(self, deliver: Callable[[Standing], None], augmenting: bool = False) -> None:
         self.stages: list[Stage] = []
-        self.index, self.epoch, self.stale = -1, 0, 0
-        self.best, self.stage_best = Score(), Score()
-        self.best_epoch = self.stage_epoch = 0  # of their stages, in which the two were reached
-        self.best_weights: Weights = {}
-        self.stage_weights: Weights = {}
-        self.waiting = False
-        self.suffix = ""
+        self.index, self.suffix, self.waiting = -1, "", False
         self.record: list[tuple[str, float, bool]] = []
+        self.vector: Tensor | None = None
+        self._deliver, self._augmenting, self._stale, self._failed = deliver, augmenting, 0, False
+        self._leader: tuple[Trial, int, float] | None = (
+            None  # its epoch, and the stage's least error
+        )
+        self._begun = -1  # the Trainer's epoch that has been prepared
+        self._losses: Iterator[Tensor] = iter(())
+        self._trained: Callable[[], Model] | None = None  # if Adam has moved since `now`
 
     @property
     def stage(self) -> Stage:
         return self.stages[min(self.index, len(self.stages) - 1)]
 
     @property
+    def epoch(self) -> int:
+        return self.now.epoch
+
+    @property
     def finished(self) -> bool:
         return self.index >= len(self.stages)
 
     @property
-    def winner(self) -> str:
-        """The name of the stage that gave the best model."""
-        return next((name for name, _, kept in self.record[::-1] if kept), "").partition(" (")[0]
+    def deliverable(self) -> bool:
+        return bool(self.now.winner) and self.now.best_score.diverged < 1
 
     @property
-    def deliverable(self) -> bool:
-        return bool(self.best_weights) and self.best.diverged < 1
-
-    def weights(self) -> Weights:
-        return {name: value.detach().clone() for name, value in self.model.state_dict().items()}
+    def model(self) -> Model:
+        """The latest."""
+        if self._trained is not None:
+            self.now, self._trained = self.now._replace(model=self._trained()), None
+        return self.now.model
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Stages differ in length.
+        self._trainer = trainer
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
-    def start(self) -> None:
-        """Make the plan, and enter its first stage unless a checkpoint has said where we are."""
-        if not self.stages:
-            self.stages = self.model.plan()
+    def start(self, study: Study, stages: list[Stage]) -> None:
+        """Enter the first stage, unless a checkpoint has said where we are."""
+        self.stages = stages
         if self.index < 0:
+            self.now = Standing(study, study.library.blank, Score(), study.library.blank, Score())
             self.advance()
+        self.now, study.source.steps = self.now._replace(study=study), self.stage.steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = trainer.should_stop or self.finished
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        (optimizer,) = trainer.optimizers
-        if self.epoch == 0 and not self.finished:
-            optimizer.state.clear()
-            self.stage.begin()
-        for group in optimizer.param_groups:
-            group["lr"] = 0.0 if self.finished else self.stage.learning_rate(self.epoch)
+    def step(self) -> Tensor | float:
+        """A loss for Adam to lower, or the plain value of one that the stage has lowered itself."""
+        stage, fresh = self.stage, self._begun != self._trainer.current_epoch
+        self._begun = self._trainer.current_epoch  # also after a resume in the middle of an epoch
+        if fresh and not self.finished and isinstance(stage, GradientStage):
+            self._prepare_adam(stage)
+        if fresh and not self.finished and isinstance(stage, SolveStage):
+            model, loss = stage.solve(self.now)
+            self.now = self.now._replace(model=model)
+            return loss
+        if self.vector is None:
+            return math.nan
+        found, self._trained = next(self._losses, None), self._result
+        self._failed = found is None
+        return math.nan if found is None else found
+
+    def _prepare_adam(self, stage: GradientStage) -> None:
+        """Give the optimiser the stage's own vector, so that it touches nothing else."""
+        trainer, (optimizer,) = self._trainer, self._trainer.optimizers
+        seed = self.now.study.structure.seed + 1_000_003 * self._begun + 1009 * trainer.global_rank
+        objective = stage.objective(self.now, torch.Generator().manual_seed(seed))
+        vector = torch.tensor(objective.start, device=self.now.study.source.device).requires_grad_()
+        (group,), moments = optimizer.param_groups, [*optimizer.state.values()]
+        optimizer.state.clear()
+        if self.epoch and moments and moments[0]:
+            optimizer.state[vector] = moments[0]
+        group["params"], group["lr"] = [vector], stage.learning_rate(self.epoch)
+        self.vector, self._losses = vector, objective.losses(vector)
+        self._result = lambda: objective.model(vector.detach().cpu().numpy().copy())
+
+    def scored(self) -> Trial:
+        if np.isfinite(self.model.parameters.flat.values).all():
+            return self.now.study.trial(self.model)
+        return Trial(self.model, Score(diverged=1.0))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.finished:
             return
-        stage, score = self.stage, self.model.epoch_score()
-        finite = all(bool(p.isfinite().all()) for p in self.model.parameters())
-        broken = any(ranks.gathered(stage.diverged or not finite))
+        stage, trial = self.stage, self.scored()
+        finite = bool(np.isfinite(trial.model.parameters.flat.values).all())
+        broken = any(ranks.gathered(self._failed or not finite))
+        self.vector, self._failed, self._stale = None, False, self._stale + 1
         if broken:
             self._fall_back("diverged" if finite else "turned NaN")
-        self.epoch, self.stale = self.epoch + 1, self.stale + 1
-        if not broken and score.error < self.stage_best.error * (
-            1 + stage.leeway * score.whiteness
-        ):
-            progress = score.error < 0.98 * self.stage_best.error or (
-                stage.leeway and score.whiteness > NOISE
-            )
-            self.stale = 0 if progress else self.stale
-            self.stage_best, self.stage_weights, self.stage_epoch = (
-                score,
-                self.weights(),
-                self.epoch - 1,
-            )
-        ended = self.epoch >= stage.epochs or self.stale >= stage.patience
-        if broken or ended or score.error <= stage.goal:
+        else:
+            self._lead(trial)
+        self.now = self.now._replace(score=trial.score, epoch=self.epoch + 1)
+        ended = self.epoch >= stage.epochs or self._stale >= stage.patience
+        if broken or ended or trial.score.error <= stage.goal:
             self._judge()
-            self.waiting = stage.augmented and self.model.augmentation is not None
+            self.waiting = stage.augmented and self._augmenting
             if not self.waiting:
                 self.advance()
 
+    def _lead(self, trial: Trial) -> None:
+        """A later epoch is the better one, unless held-out data object to it."""
+        least = self._leader[2] if self._leader else math.inf
+        rival = trial.score._replace(error=least)
+        if judge.confirms(trial, Trial(trial.model, rival)):
+            self._leader = trial, self.epoch, min(least, trial.score.error)
+            if trial.score.error < 0.98 * least or trial.score.whiteness > WHITE:
+                self._stale = 0
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Deliver the best so far, also when `max_epochs` or the user has cut the fit short."""
-        if not self.finished and not (
-            self.stage_weights or self.best_weights
-        ):  # cut in its first epoch
-            self.stage_best, self.stage_weights = self.model.score(), self.weights()
-        if not self.finished and self.stage_weights:
+        if not self.finished and not (self._leader or self.now.winner):  # in its first epoch
+            self._lead(self.scored())
+        if not self.finished and self._leader:
             self._judge()
         require(
-            self.best_weights,
+            self.now.winner,
             "the fit diverged before it had any model; try a lower --model.learning_rate",
         )
         require(
@@ -124,63 +162,79 @@ class Schedule(Callback):
             "the fit found no model whose validation roll-outs stay finite, so none is delivered; "
             "check that the states and controls are all named, or try another --model.field",
         )
-        self.model.load_state_dict(self.best_weights)
-        self.model.deliver()
+        self.now, self._trained = self.now._replace(model=self.now.best), None
+        self._deliver(self.now)
 
     def _fall_back(self, cause: str) -> None:
-        back = "going back to the last good state"
-        good = self.stage_weights or self.best_weights
-        self.model.print(f"The {self.stage.name} stage {cause}{f'; {back}' if good else ''}.")
+        back = "; going back to the last good state" if self._leader or self.now.winner else ""
+        self._trainer.lightning_module.print(f"The {self.stage.name} stage {cause}{back}.")
 
     def _judge(self) -> None:
-        stage, score = self.stage, self.stage_best
-        networks = [v for name, v in self.best_weights.items() if name.endswith("network_scale")]
-        bar = stage.bar(self.best, has_network=any(scale.any() for scale in networks))
-        kept = bool(self.stage_weights) and score.error < bar
-        if self.deliverable and score.diverged == 1:
-            kept = False
+        stage, now = self.stage, self.now._replace(epoch=0)
+        trial, epoch, _ = self._leader or (Trial(now.best, Score()), 0, 0)
+        best, error = Trial(now.best, now.best_score), trial.score.error
+        kept = self._leader is not None and trial.model is not now.best
+        kept &= (
+            error <= stage.goal < best.score.error
+            or judge.confirms(trial, best, stage.leeway)
+            or not now.winner
+        )
+        if self.deliverable and trial.score.diverged == 1:
             self._fall_back("diverged in validation")
         if kept:
-            self.best, self.best_weights, self.best_epoch = (
-                score,
-                self.stage_weights,
-                self.stage_epoch,
+            now = now._replace(
+                best=trial.model, best_score=trial.score, winner=stage.name, best_epoch=epoch
             )
-            self.model.note_best(score)
-        self.record.append((stage.name + self.suffix, score.error, kept))
-        if weights := self.stage_weights or self.best_weights:
-            self.model.load_state_dict(weights)
-        self.epoch, self.stale, self.stage_best, self.stage_weights = 0, 0, Score(), {}
+        self.record.append((stage.name + self.suffix, error, kept))
+        self.now = (
+            now._replace(model=trial.model, score=trial.score)
+            if self._leader or now.winner
+            else now
+        )
+        self._leader, self._stale, self._trained = None, 0, None
 
     def repeat(self, suffix: str) -> None:
-        """Run the stage that has just ended again."""
+        """Run the stage that has just ended again, from its result."""
         self.waiting, self.suffix = False, suffix
 
     def advance(self) -> None:
         self.repeat("")
         self.index += 1
-        while not self.finished and not self.stage.wanted(self.best):
+        while not self.finished and not self.stage.wanted(self.now):
             self.index += 1
-        if self.best_weights and (self.finished or not self.stage.continues):
-            self.model.load_state_dict(self.best_weights)
         if self.finished:
-            self.model.trainer.should_stop = True
+            self._trainer.should_stop = True
+        if self.now.winner or not self.finished:
+            self.now = self.now._replace(
+                model=self.now.best if self.finished else self.stage.begin(self.now)
+            )
+        self.now.study.source.steps = self.stage.steps
 
     def state_dict(self) -> dict[str, Any]:
-        plain = (
-            "index",
-            "epoch",
-            "stale",
-            "best_epoch",
-            "stage_epoch",
-            "suffix",
-            "record",
-            "best_weights",
-            "stage_weights",
-        )
-        scores = {"best": tuple(self.best), "stage_best": tuple(self.stage_best)}
-        return {name: getattr(self, name) for name in plain} | scores
+        if self.index < 0:
+            return {}
+        model, now, leader = self.model, self.now, self._leader
+        return {
+            "place": (self.index, self.suffix, self._stale),
+            "record": self.record,
+            "now": (
+                to_plain(model),
+                (*now.score,),
+                to_plain(now.best),
+                (*now.best_score,),
+                *now[5:],
+            ),
+            "leader": leader and (to_plain(leader[0].model), (*leader[0].score,), *leader[1:]),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, value in state_dict.items():
-            setattr(self, name, Score(*value) if name in ("best", "stage_best") else value)
+        def trial(model: dict[str, Any], score: tuple) -> Trial:
+            return Trial(from_plain(model), Score(*score))
+
+        now, leader = state_dict["now"], state_dict["leader"]
+        (self.index, self.suffix, self._stale), self.record = (
+            state_dict["place"],
+            state_dict["record"],
+        )
+        self.now = Standing(None, *trial(*now[:2]), *trial(*now[2:4]), *now[4:])
+        self._leader = leader and (trial(*leader[:2]), *leader[2:])

@@ -1,1 +1,1 @@
-"""Fields: maps from states, controls and spatial derivatives to a rate."""
+"""Models as values: expressions, systems and parameters, and the two ways to evaluate them."""

@@ -1,1 +1,1 @@
-"""The mathematics of fitting, as plain functions and objects that know no Trainer."""
+"""Residuals, their noise, and the fits and forecasts that are made with them."""

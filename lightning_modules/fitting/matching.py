@@ -1,30 +1,26 @@
-"""Matching a field to estimated time derivatives, with no simulation."""
+"""The residual of Fourier matching: rates against estimated time derivatives, with no simulation."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules import ranks
-from lightning_modules.fields.field import Field
-from lightning_modules.fitting.least_squares import Normal, Problem, normal_equations
-from lightning_modules.fitting.selection import simplest, subsets
-from lightning_modules.metrics import Score
-
-# Shares by which a term must cut the loss. Each gives a candidate, from sparse to rich.
-PRICES = (1.0, 0.2, 0.04, 0.005)
-# A sparser candidate wins while its roll-outs are at most this many times worse than the best.
-LENIENCY = 1.15
-# Among tiny errors, which come from the sampling, it wins even if it is many times worse.
-TINY, NEAR_TINY = 1e-6, 30
-# Rounding in the normal equations hides any loss below this share of the rates' own size.
-ROUNDING = 1e-13
+from lightning_modules.fields import kernel
+from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.expressions import Expr
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting.fit import Fit
+from solvers import threads
+from solvers.least_squares import Normal
 
 
 class Samples(NamedTuple):
-    """Inputs (rows, inputs), the rates to match (rows, outputs), and the residuals' weights.
+    """A system's inputs (rows, inputs), the rates to match (rows, states), and their weights.
 
     On a grid, each `group` of rows is a snapshot, and `project` keeps the part of its residuals
     that is to be matched.
@@ -46,95 +42,78 @@ class Samples(NamedTuple):
     def take(self, groups: Tensor | slice) -> "Samples":
         return self.map(lambda part: part.unflatten(0, (-1, self.group))[groups].flatten(0, 1))
 
-    def draw(self, rows: int, generator: torch.Generator) -> "Samples":
-        return self.take(torch.randperm(self.groups, generator=generator)[: -(-rows // self.group)])
+    def draw(self, rows: int, seed: int = 0) -> "Samples":
+        order = torch.randperm(self.groups, generator=torch.Generator().manual_seed(seed))
+        return self.take(order[: -(-rows // self.group)])
 
-    def errors(self, field: Field) -> Tensor:
-        return self.project(field(self.inputs) - self.rates) * (self.weights / field.rate_scale)
+    def misfit(self, model: Model) -> Tensor:
+        """Weighted, but in the rates' own units."""
+        rates = Evaluator(model, self.inputs.device).rates(self.inputs)
+        return self.project(rates - self.rates) * self.weights
 
 
-class Matching(Problem):
-    def __init__(self, field: Field, samples: Samples) -> None:
-        super().__init__(field)
-        self.samples = samples
+@dataclass(frozen=True, eq=False)
+class Matching:
+    samples: Samples
 
-    @property
-    def count(self) -> int:
-        return self.samples.rates.numel()
+    @classmethod
+    def fit(cls, model: Model, samples: Samples, rate_scale: np.ndarray) -> Fit["Matching"]:
+        samples = samples.map(Tensor.cpu)
+        scaled = samples._replace(weights=samples.weights / torch.from_numpy(rate_scale))
+        return Fit(cls(scaled), model, np.zeros((1, 0)))
 
-    def residuals(self) -> Tensor:
-        return self.samples.errors(self.field)[None]
+    @cached_property
+    def seen(self) -> np.ndarray:
+        return np.ones((1, *self.samples.rates.shape), bool)
 
-    def normal(self) -> Normal:
-        def block(groups: Tensor) -> tuple[Tensor, Tensor]:
-            samples = self.samples.take(groups)
-            jacobian = samples.project(self.tunables.jacobian(samples.inputs)).contiguous()
-            jacobian *= (samples.weights / self.field.rate_scale)[..., None]
-            return samples.errors(self.field).reshape(1, -1), jacobian.flatten(0, 1)[None]
+    def errors(self, model: Model, starts: np.ndarray) -> np.ndarray:
+        return self.samples.misfit(model).numpy()[None]
 
-        samples = self.samples
-        normal = normal_equations(
-            block, samples.groups, 1024 // samples.group, 0, self.local.device
+    def normal(self, model: Model, starts: np.ndarray) -> Normal:
+        free = len(model.parameters.vector)
+
+        def block(groups: Tensor) -> Tensor:
+            inputs, rates, weights, _, project = self.samples.take(groups)
+            values, slopes = map(torch.from_numpy, kernel.jacobians(model, inputs.numpy()))
+            slopes[..., free] = values - rates  # in place of the derivatives in the states
+            table = (project(slopes[..., : free + 1]) * weights[..., None]).flatten(0, 1).numpy()
+            return torch.from_numpy(table.T @ table)
+
+        mapped = threads.mapped if kernel.compiles(model) else map
+        total = ranks.summed(
+            block, self.samples.groups, 1024 // self.samples.group, ranks.CPU, mapped
         )
-        return normal._replace(local=normal.local[:1])
+        return Normal(total.numpy(), np.zeros((1, 0, free + 1)))
 
 
-def regression(field: Field, samples: Samples) -> Tensor:
-    """For each output, the Gram matrix of the library's terms with the rate as a last column."""
+def features(
+    model: Model, terms: Sequence[Expr], device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    """From a table of inputs to the values of the terms, along a first axis."""
+    evaluator = Evaluator(model, device)
+    values = evaluator.function(terms)
+    return lambda inputs: values(evaluator.leaves(inputs))
+
+
+def by_rate(total: Tensor, rates: int) -> np.ndarray:
+    """From the Gram matrix of some terms and then all rates, to one for each rate."""
+    count, table = len(total) - rates, total.cpu().numpy()
+    return np.stack([table[np.ix_(*[[*range(count), count + k]] * 2)] for k in range(rates)])
+
+
+def regression(values: Callable[[Tensor], Tensor], samples: Samples) -> np.ndarray:
+    """For each rate, the Gram matrix of the terms' `values`, with the rate as a last column."""
+    alike = bool((samples.weights == samples.weights[:, :1]).all())
 
     def grams(groups: Tensor) -> Tensor:
         inputs, rates, weights, *_ = samples.take(groups)
-        terms, rates = field.monomials(inputs), rates / field.rate_scale
-        tables = (
-            torch.cat([terms, rate[:, None]], 1).mul_(weight[:, None])
-            for rate, weight in zip(rates.T, weights.T, strict=True)
+        table = torch.cat([values(inputs), rates.T])
+        return torch.stack(
+            [(part := table * w) @ part.T for w in weights.T[: 1 if alike else None]]
         )
-        return torch.stack([table.T @ table for table in tables])
 
-    return ranks.summed(grams, samples.groups, 4096, samples.inputs.device)
-
-
-def linear_candidate(field: Field, grams: Tensor) -> Tensor:
-    """The table of coefficients with every term up to the first degree."""
-    low = [k for k, term in enumerate(field.terms) if len(term) <= 1]
-    inverse = torch.linalg.pinv(grams[:, low][:, :, low], rtol=1e-12, hermitian=True)
-    table = torch.zeros_like(field.coefficients.detach())
-    table[low] = (inverse @ grams[:, low, -1:])[..., 0].T
-    return table * (table.abs() > ROUNDING**0.5)
-
-
-def candidates(
-    field: Field, grams: Tensor, rows: int, prices: tuple[float, ...] = PRICES
-) -> list[Tensor]:
-    """Distinct tables of coefficients, the sparsest first."""
-    most = max(2, rows // 4)
-    found = [subsets(g[:-1, :-1], g[:-1, -1], float(g[-1, -1]), field.terms, most) for g in grams]
-    linear = [
-        [s for s in each if all(len(field.terms[k]) <= 1 for k in s.columns)] for each in found
-    ]
-    least = math.log(rows) / rows
-    choices = [(found, max(price, least)) for price in prices]
-    choices += [(linear, max(prices[-1], least))] if len(prices) > 1 else []
-    tables: list[Tensor] = []
-    for options, price in choices:
-        table = torch.zeros_like(field.coefficients.detach())
-        for output, (each, gram) in enumerate(zip(options, grams, strict=True)):
-            best = simplest(each, price, ROUNDING * float(gram[-1, -1]))
-            table[list(best.columns), output] = torch.from_numpy(best.coefficients).to(table)
-        if not any(torch.equal(table != 0, other != 0) for other in tables):
-            tables.append(table)
-    return sorted(tables, key=lambda table: int(table.count_nonzero()))
-
-
-def choose(field: Field, tables: list[Tensor], score: Callable[[], Score], enough: float) -> None:
-    """Leave the field with the sparsest of `tables` whose `score` is about the best."""
-    scores = []
-    for table in tables if len(tables) > 1 else []:
-        field.set_polynomial(table)
-        error, white, _ = score()
-        if error <= enough:
-            return
-        scores.append(error * max(0.02, 1 - white))  # noise is the same for all, and would blur it
-    best = min(scores, default=0)
-    bar = max(LENIENCY * best, min(TINY, NEAR_TINY * best))
-    field.set_polynomial(tables[next((k for k, s in enumerate(scores) if s <= bar), 0)])
+    count = samples.rates.shape[1]
+    totals = ranks.summed(grams, samples.groups, 8192, samples.inputs.device)
+    if alike:
+        return by_rate(totals[0], count)
+    return np.stack([by_rate(total, count)[k] for k, total in enumerate(totals)])

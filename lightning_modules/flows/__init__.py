@@ -1,1 +1,1 @@
-"""Flows: how a field of first order in time is fed and integrated."""
+"""Flows: the solution of a model at given times, and its sensitivities."""

@@ -1,44 +1,35 @@
-"""What FNODE and NeuralODE ask of an ODE or a PDE."""
+"""What a fit or a forecast asks of an ODE, a PDE or a Caputo equation."""
 
-from abc import ABC, abstractmethod
+from typing import Protocol, Self
 
-from torch import Tensor
+import numpy as np
 
-from datamodules.targets import Targets
-from datamodules.trajectories import Trajectories
-from lightning_modules.fields.field import Field
-from lightning_modules.fitting.matching import Samples
-from solvers.controls import Control
+from lightning_modules.fields.system import Model
+
+Rows = np.ndarray | slice
 
 
-class Flow(ABC):
-    """`strict` asks for the solver's full accuracy and patience, which a fit's own checks spare."""
+class Flow(Protocol):
+    """Is made for the times and controls of some trajectories, and solves any model under them."""
 
-    field: Field
-    strict = True
-    # The model's own relative RMS error, as far as it is known. A solver need not be far better.
-    error = 0.0
+    @property
+    def block(self) -> int:
+        """The number of sensitivities that it is best asked for at once."""
 
-    @abstractmethod
-    def samples(self, targets: Targets) -> Samples:
-        """The field's inputs and the rates to match."""
+    def take(self, rows: Rows) -> Self:
+        """For these of its trajectories."""
 
-    @abstractmethod
-    def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
-        """As `matching.regression`, and the number of independent rows behind it."""
+    def controls(self) -> np.ndarray:
+        """At the samples."""
 
-    def on(self, data: Trajectories) -> "Flow":
-        """This flow on the domain of `data`."""
-        return self
-
-    def beside_network(self, targets: Targets) -> Tensor | None:
-        """Coefficients for a network to add to, where the best polynomial alone is no good base."""
-        return None
-
-    @abstractmethod
-    def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
+    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
         """(trajectories, samples, *grid, states), NaN from where a trajectory diverges."""
 
-    @abstractmethod
-    def start(self, history: Trajectories) -> Tensor:
-        """The whole state at the last sample of each history."""
+    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The solution, and its derivatives along a further axis.
+
+        Those are in the free parameters and then, but for a field, in the start.
+        """
+
+    def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
+        """Accurate enough for a model that is off by this share of the spread. Itself, if it is."""

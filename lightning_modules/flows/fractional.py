@@ -1,184 +1,144 @@
-"""The flow of a fractional system:  y = z + direct · u,  D^α z = field(y, u).
-
-Time is counted in units of `time_scale`, so that the field's size hardly depends on α.
-"""
+"""The flow of a Caputo equation, on a coarse mesh whose error is measured and taken out."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Self
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from datamodules.trajectories import Trajectories
-from lightning_modules.fields.field import Field
-from lightning_modules.fields.order import Order
-from lightning_modules.fitting.history import fit_start, looks_like_noise, nearest_observed
+from datamodules.trajectories import evenly
+from lightning_modules.fields import kernel
+from lightning_modules.fields.system import ORDER, Model
+from lightning_modules.flows import caputo
+from lightning_modules.flows.base import Rows
 from solvers import SolverError
-from solvers.controls import Control, same_grid
-from solvers.fractional.memory import Method
-from solvers.fractional.mesh import interpolate
-from solvers.fractional.problem import Problem
-from solvers.fractional.rate import Rate
-from solvers.fractional.refinement import solve_to_tolerance
-
-TOLERANCE = 1e-6
-QUICK_TOLERANCE = 3e-5
-# The most steps for each sample, beyond a fixed allowance, before a looser tolerance has to do.
-STEPS_PER_SAMPLE, SPARE_STEPS = 64, 50_000
-# The pull towards a measured history, in units of the memory of one step between its samples.
-PULL = 300
-JUST = 1e-9  # a share of a step: where a node stands beside a jump
-BATCH = 64
+from solvers.controls import Control
+from solvers.fractional.mesh import graded, subdivide
+from solvers.fractional.problem import Solution
+from solvers.fractional.sweep import Feedback, apply, integrate
 
 
-class FractionalFlow(nn.Module):
-    time_scale: Tensor
-    has_direct: Tensor
-    strict = True
+def training_mesh(times: Tensor, control: Control, unit: float) -> Tensor:
+    """Graded at the origin and after a control's jumps, and through the samples if they are few."""
+    nodes, most = pad(times[times > 0].unique() / unit, (1, 0)), 2 * times.shape[1]
+    if len(nodes) > most:
+        nodes = torch.cat([nodes[:2], nodes[evenly(len(nodes), most)], nodes[-1:]]).unique()
+    jumps, shares = control.jumps(times), [-caputo.JUST, caputo.JUST, 1 / 64, 1 / 16, 1 / 4]
+    at, step = times[jumps] / unit, pad(times.diff(), (1, 0))[jumps] / unit
+    beside = (at + step * at.new_tensor(shares)[:, None]).unique()
+    beside = beside[beside < nodes[-1]] if len(beside) <= max(16_000, most) else beside[:0]
+    return torch.cat([graded(nodes, depth=1e-4, ratio=1.5, steps=100), beside]).unique()
 
-    def __init__(self, field: Field, orders: int, controls: int, timed: bool) -> None:
-        super().__init__()
-        self.field, self.order, self.timed = field, Order(orders), timed
-        self.states = len(field.rate_scale)
-        self.gain = nn.Parameter(torch.zeros(self.states, controls, dtype=torch.float64))
-        self.register_buffer("time_scale", torch.ones((), dtype=torch.float64))
-        self.register_buffer("has_direct", torch.zeros(self.states, controls, dtype=torch.bool))
 
-    @property
-    def spread(self) -> Tensor:
-        return self.field.spread[: self.states]
+@dataclass(frozen=True, eq=False)
+class FractionalFlow:
+    """`mesh` is in the system's `unit` of time.
 
-    @property
-    def direct_scale(self) -> Tensor:
-        return (
-            self.spread[:, None] / self.field.size[self.states : self.states + self.gain.shape[1]]
-        )
+    Attributes:
+        correction: What finer meshes add to the solution at the samples.
+        error: About what is left after that.
+    """
 
-    @property
-    def direct(self) -> Tensor:
-        """(states, controls), in the user's units."""
-        return self.gain * self.has_direct * self.direct_scale
+    times: Tensor
+    control: Control
+    unit: float
+    mesh: Tensor
+    correction: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    error: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    block = 2**22
 
-    def drive(self, control: Control, times: Tensor, count: int) -> Tensor:
-        """The inputs after the states, at scaled `times`: (times, trajectories, inputs)."""
-        values = control((times * self.time_scale).expand(count, -1)).transpose(0, 1)
-        return (
-            torch.cat([values, times[:, None, None].expand(-1, count, 1)], -1)
-            if self.timed
-            else values
-        )
+    @classmethod
+    def of(cls, times: Tensor, control: Control, unit: float) -> Self:
+        return cls(times, control, unit, training_mesh(times, control, unit))
 
-    def observe(self, z: Tensor, drive: Tensor) -> Tensor:
-        return z + drive[..., : self.gain.shape[1]] @ self.direct.T if self.gain.numel() else z
+    def take(self, rows: Rows) -> Self:
+        chosen = torch.from_numpy(np.arange(len(self.times))[rows])
+        if len(chosen) == len(self.times):
+            return self
+        correction, error = (x[rows] if x.ndim else x for x in (self.correction, self.error))
+        times, control = self.times[chosen], self.control.take(chosen)
+        return replace(self, times=times, control=control, correction=correction, error=error)
 
-    def inputs(self, z: Tensor, drive: Tensor) -> Tensor:
-        return torch.cat([self.observe(z, drive), drive], -1) if drive.shape[-1] else z
+    def controls(self) -> np.ndarray:
+        return self.control(self.times).numpy()
 
-    def problem(
-        self, rate: Callable[[Tensor, Tensor], Tensor], z0: Tensor, method: Method = "trapezoid"
-    ) -> Problem:
-        alpha = self.order()
-        return Problem(Rate(rate), z0, alpha[0] if len(alpha) == 1 else alpha.expand_as(z0), method)
+    @cached_property
+    def on_mesh(self) -> Tensor:
+        """The inputs after the states, as (nodes, trajectories, inputs)."""
+        return caputo.drive_of(self.control, len(self.times), self.unit)(self.mesh)
 
-    def rollout(
-        self, z0: Tensor, times: Tensor, control: Control, pull: Callable | None = None
-    ) -> Tensor:
-        """y at `times`, which all trajectories share. NaN for one that cannot be solved."""
-        count, scaled = len(z0), times / self.time_scale
-        steps = pad(scaled.diff(), (1, 0))
-        jumps = control.jumps(times.expand(count, -1)).any(0)
-        nodes = [
-            scaled.new_zeros(1),
-            scaled,
-            *((scaled + side * JUST * steps)[jumps] for side in (-1, 1)),
-        ]
-        mesh = torch.cat(nodes).unique()
-        if len(mesh) == 1:
-            return self.observe(z0[None], self.drive(control, mesh, count)).transpose(0, 1)
+    def drive(self, t: Tensor) -> Tensor:
+        return self.on_mesh[torch.searchsorted(self.mesh, t)]
 
-        def rate(t: Tensor, z: Tensor) -> Tensor:
-            inputs = self.inputs(z, self.drive(control, t, count))
-            return (
-                self.field(inputs) + pull(t, inputs[..., : self.states])
-                if pull
-                else self.field(inputs)
+    def running(self, t: Tensor) -> Tensor:
+        """A trajectory that has ended stands still, lest it blow up where nothing is known."""
+        before = self.mesh[(torch.searchsorted(self.mesh, t) - 1).clamp(min=0)]
+        return before[:, None] < self.times[:, -1] / self.unit
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        mesh, times = self.mesh, (self.times / self.unit).contiguous()
+        right = torch.searchsorted(mesh, times).clamp(1, len(mesh) - 1)
+        return right, (times - mesh[right - 1]) / mesh.diff()[right - 1]
+
+    def at_samples(self, values: Tensor) -> Tensor:
+        """From (nodes, trajectories, ...) to (trajectories, samples, ...)."""
+        (right, share), rows = self._places, torch.arange(values.shape[1], device=values.device)
+        share = share.view(*right.shape, *[1] * (values.ndim - 2))
+        return torch.lerp(values[right - 1, rows[:, None]], values[right, rows[:, None]], share)
+
+    @torch.no_grad()
+    def solution(self, model: Model, starts: np.ndarray) -> Solution | None:
+        problem = caputo.problem(model, torch.from_numpy(starts), self.drive, self.running)
+        problem.rate.most_calls = 8 * len(self.mesh) + 100
+        try:
+            return problem.solve(self.mesh)
+        except SolverError:
+            return None
+
+    def _states(self, solution: Solution | None, starts: np.ndarray) -> np.ndarray:
+        if solution is None:
+            return np.full((*self.times.shape, starts.shape[-1]), math.nan)
+        return self.at_samples(solution.states).numpy() + self.correction
+
+    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
+        return self._states(self.solution(model, starts), starts)
+
+    def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
+        """By Richardson's extrapolation from two finer meshes."""
+        meshes = (subdivide(self.mesh, pieces) for pieces in (1, 2, 4))
+        flows = (FractionalFlow(self.times, self.control, self.unit, mesh) for mesh in meshes)
+        results = [flow.solve(model, starts) for flow in flows]
+        rough, best = ((4 * fine - coarse) / 3 for coarse, fine in pairwise(results))
+        if not np.isfinite(best - rough).all():
+            return self
+        return replace(self, correction=best - results[0], error=(best - rough) / 2)
+
+    @torch.no_grad()
+    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From  S = base + W (∂f/∂p + J S),  where the base holds the start's and the order's."""
+        count, free = starts.shape[-1], len(model.parameters.vector)
+        states = self._states(solution := self.solution(model, starts), starts)
+        if solution is None:
+            return states, np.zeros((*states.shape, free + count))
+        memory, inputs = solution.memory, torch.cat([solution.states, self.on_mesh], -1)
+        found = torch.from_numpy(kernel.jacobians(model, inputs.flatten(0, 1).numpy())[1])
+        found = found.unflatten(0, inputs.shape[:2]) * self.running(self.mesh)[..., None, None]
+        jacobian, base = found[..., free:].clone(), torch.zeros_like(found)
+        base[..., free:], found[..., free:] = torch.eye(count), 0
+        if (orders := torch.from_numpy(model.parameters.among_free(ORDER))).any():
+            by_order = integrate(memory, solution.rates[..., None], derivative=True)
+            own = (
+                torch.eye(count)[:, model.parameters[ORDER].free.tolist()]
+                if memory.alpha.ndim
+                else 1
             )
-
-        limit = SPARE_STEPS + STEPS_PER_SAMPLE * len(times)
-        for tol in (TOLERANCE, 1e-4) if self.strict else (QUICK_TOLERANCE,):
-            try:
-                solution = solve_to_tolerance(self.problem(rate, z0), mesh, tol, limit)
-            except SolverError as error:
-                failed = error.sample
-                continue
-            z = solution.states[torch.searchsorted(solution.mesh, scaled)]
-            return self.observe(z, control(times.expand(count, -1)).transpose(0, 1)).transpose(0, 1)
-        states = z0.new_full((count, len(times), self.states), math.nan)
-        others = torch.nonzero(torch.arange(count) != failed)[:, 0]
-        if len(others):
-            rest = (lambda t, y: pull(t, y, others)) if pull else None
-            states[others] = self.rollout(z0[others], times, control.take(others), rest)
-        return states
-
-    def extrapolate(self, history: Trajectories, data: Trajectories) -> Tensor:
-        states = torch.full(
-            data.states.shape, math.nan, dtype=torch.float64, device=data.times.device
-        )
-        for group in same_grid(torch.cat([data.times, history.lengths[:, None]], 1)):
-            for rows in group.split(BATCH):
-                length, known = int(data.lengths[rows[0]]), int(history.lengths[rows[0]])
-                times, control = data.times[rows[0], :length], data.control.take(rows)
-                states[rows, :length] = self._continue(history.states[rows, :known], times, control)
-        return states
-
-    def _continue(self, history: Tensor, times: Tensor, control: Control) -> Tensor:
-        """Fit the state at the origin to the history, and go on from there.
-
-        Where the model misses the history by more than noise, it is pulled along the measured
-        path until that ends, so that the memory holds what really happened.
-        """
-        count, known, _ = history.shape
-        first = control(times[:1].expand(count, -1))[:, 0]
-        z0 = nearest_observed(history, self.field.centre[: self.states]) - first @ self.direct.T
-        if known == 1 and times[0] == 0:
-            return self.rollout(z0, times, control)
-
-        def simulate(starts: Tensor) -> Tensor:
-            copies = control.take(torch.arange(count).repeat(len(starts)))
-            return self.rollout(starts.flatten(0, 1), times[:known], copies).unflatten(
-                0, starts.shape[:2]
-            )
-
-        fitted, paths = fit_start(simulate, z0, history, self.spread)
-        misses = history - paths
-        off = ~looks_like_noise(misses / self.spread) & ((misses / self.spread).abs() > 1e-4).any(
-            (1, 2)
-        )
-        if known < 3 or not off.any():
-            return self.rollout(fitted, times, control)
-        if (
-            times[0] > 0
-        ):  # a misfit would drag the fitted origin along, so only the first samples set it
-            z0 = fit_start(
-                lambda starts: simulate(starts)[:, :, :2], fitted, history[:, :2], self.spread
-            )[0]
-        z0 = torch.where(off[:, None], z0, fitted)
-        nodes = times[:known] / self.time_scale
-        target = torch.where(misses.isfinite(), history, paths).transpose(0, 1)
-        stiffness = (
-            PULL
-            * off[:, None]
-            * (pad(nodes.diff(), (1, 0), value=math.inf)[:, None, None]) ** -self.order()
-        )
-        # The first step holds the origin's singularity, which no line between samples follows.
-        stiffness[:2] = 0
-
-        def pull(t: Tensor, y: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-            strength = interpolate(nodes, stiffness[:, rows], t) * (t <= nodes[-1])[:, None, None]
-            return strength * (interpolate(nodes, target[:, rows], t) - y)
-
-        release = times[known - 1] + JUST * (times[known - 1] - times[known - 2])
-        longer = torch.cat([times[:known], release[None], times[known:]])
-        states = self.rollout(z0, longer, control, pull)
-        return torch.cat([states[:, :known], states[:, known + 1 :]], 1)
+            base[1:, ..., pad(orders, (0, count))] = by_order * own
+        feedback = Feedback.of(jacobian[1:], memory, slice(None))
+        base[1:] += integrate(memory, found + apply(jacobian, base), feedback)
+        return states, self.at_samples(base).numpy()

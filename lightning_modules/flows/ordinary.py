@@ -1,119 +1,95 @@
-"""The flow of an ODE, whose state may have hidden derivatives after the observed part."""
+"""The flow of an ODE: by the compiled kernel, or by torchdiffeq where a user's module is in it."""
 
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.targets import Derivative, Targets, smoothed
-from datamodules.trajectories import Trajectories
-from lightning_modules.fields.field import Field, angle_count
-from lightning_modules.fields.rate import FieldRate
-from lightning_modules.fitting.history import (
-    FEWEST_TO_JUDGE,
-    fit_start,
-    looks_like_noise,
-    nearest_observed,
-)
-from lightning_modules.fitting.matching import Samples, regression
-from lightning_modules.flows.base import Flow
-from solvers.controls import Control
-from solvers.ode import rollout
+from lightning_modules.fields import kernel
+from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.system import Model
+from lightning_modules.flows.base import Rows
+from solvers import ode
+from solvers.controls import Control, Pieces
 
-# The most history that a start is fitted to.
-HISTORY = 64
-REGRESSION_ROWS = 2**16
-# The local error of a step: a share of the model's own error, within limits. A fit's own
-# roll-outs are looser, and take few steps between two samples.
-SOLVER_SHARE, LOOSEST = 2e-3, 1e-4
-TOLERANCE, QUICK_TOLERANCE = 1e-11, 1e-7
-QUICK_PIECES = 24
+# The local error of a step. In a fit it is this share of the model's own error, within the limits.
+TIGHTEST, LOOSEST, SOLVER_SHARE = 1e-10, 5e-5, 5e-3
+# Steps for each sample: in a fit, whose candidates may be wild, and otherwise.
+HASTY, PATIENT = 50, 100_000
 
 
-class OrdinaryFlow(Flow):
-    def __init__(self, field: Field, hidden: int) -> None:
-        self.field, self.rate, self.hidden = field, FieldRate(field), hidden
-        # A hidden state stays the derivative of the one before it, but for a control's direct push.
-        # A fit would otherwise drift to coordinates that the data's derivatives no longer guess.
-        states = len(field.rate_scale)
-        pushes = [
-            len(term) == 1
-            and term[0] >= states
-            and term[0] < len(field.centre) - angle_count(field.angles)
-            for term in field.terms
+def tolerance_for(error: float) -> float:
+    return max(TIGHTEST, min(LOOSEST, SOLVER_SHARE * error))
+
+
+@dataclass(frozen=True, eq=False)
+class OrdinaryFlow:
+    times: np.ndarray
+    control: Control
+    pieces: Pieces
+    tolerance: float
+    steps: int
+    block = 2**19
+
+    @classmethod
+    def of(
+        cls, times: Tensor, control: Control, tolerance: float = LOOSEST, steps: int = HASTY
+    ) -> Self:
+        return cls(times.contiguous().numpy(), control, control.pieces(times), tolerance, steps)
+
+    def take(self, rows: Rows) -> Self:
+        control = self.control.take(torch.from_numpy(np.arange(len(self.times))[rows]))
+        pieces = self.pieces._replace(rows=self.pieces.rows[rows])
+        return replace(self, times=self.times[rows], control=control, pieces=pieces)
+
+    def controls(self) -> np.ndarray:
+        return self.control(torch.from_numpy(self.times)).numpy()
+
+    def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
+        tolerance = tolerance_for(error)
+        return self if 2 * tolerance >= self.tolerance else replace(self, tolerance=tolerance)
+
+    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
+        if kernel.compiles(model):
+            return self._compiled(model, starts, None)[0]
+        _, states, places = self._by_torch(model, starts)
+        return states[:, places].numpy()
+
+    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if kernel.compiles(model):
+            return self._compiled(model, starts, len(model.parameters.vector))
+        mesh, states, places = self._by_torch(model, starts)
+        return states[:, places].numpy(), self._linearised(model, mesh, states)[:, places.numpy()]
+
+    def _compiled(
+        self, model: Model, starts: np.ndarray, free: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        from solvers.compiled.runge_kutta import Course, roll_out
+
+        most = self.steps * (self.times.shape[1] + 100)
+        course = Course(self.times, self.pieces, model.system.scale, self.tolerance, most)
+        return roll_out(kernel.program(model), course, starts, free)
+
+    def _by_torch(self, model: Model, starts: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        y0, times, spread = map(torch.from_numpy, (starts, self.times, model.system.scale[1]))
+        rates = Evaluator(model).rates
+        return ode.rollout(rates, y0, times, self.control, spread, self.tolerance, self.steps)
+
+    def _linearised(self, model: Model, mesh: Tensor, states: Tensor) -> np.ndarray:
+        """Each step is linearised at its midpoint, which is enough to steer a fit."""
+        count, steps = states.shape[-1], mesh.diff().numpy()[..., None, None]
+        middle = [
+            (states[:, 1:] + states[:, :-1]) / 2,
+            self.control((mesh[:, 1:] + mesh[:, :-1]) / 2),
         ]
-        field.adjustable[:, : states - states // (1 + hidden)] = field.mask.new_tensor(pushes)[
-            :, None
-        ]
-
-    @property
-    def spread(self) -> Tensor:
-        return self.field.spread[: len(self.field.rate_scale)]
-
-    def samples(self, targets: Targets) -> Samples:
-        inputs = torch.cat([targets.states, targets.controls], -1)
-        return Samples(
-            inputs, targets.rates, targets.trust.sqrt()[:, None].expand_as(targets.rates)
-        )
-
-    def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
-        rows = len(samples.inputs)
-        samples = samples.take(slice(None, None, 1 + rows // REGRESSION_ROWS))
-        independent = int(rows * max(0.02, float(targets.band.max())))
-        return regression(self.field, samples), min(len(samples.inputs), max(independent, 16))
-
-    def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
-        if self.strict:
-            tol = min(LOOSEST, max(TOLERANCE, SOLVER_SHARE / 10 * self.error))
-            return rollout(self.rate, y0, times, control, self.spread, tol=tol)
-        return rollout(
-            self.rate, y0, times, control, self.spread, tol=self.tolerance(), most=QUICK_PIECES
-        )
-
-    def tolerance(self) -> float:
-        """For a fit's own roll-outs."""
-        return min(LOOSEST, max(QUICK_TOLERANCE, SOLVER_SHARE * self.error))
-
-    def guide(self, data: Trajectories) -> Tensor:
-        """A smooth, complete estimate of the whole state at every sample, from the data alone."""
-        states = smoothed(data, Derivative(hidden=self.hidden))[0]
-        observed = data.states.shape[-1]
-        known = states[..., :observed]
-        known.copy_(torch.where(known.isfinite(), known, data.states))
-        latest = torch.where(states.isfinite(), data.index[..., None], 0).cummax(1).values
-        states = states.gather(1, latest)
-        return torch.where(states.isfinite(), states, self.field.centre[: states.shape[-1]])
-
-    def start(self, history: Trajectories) -> Tensor:
-        lengths = history.lengths
-        rows = torch.arange(len(history), device=lengths.device)
-        start = self.field.centre[: len(self.spread)].repeat(len(rows), 1)
-        observed = history.states.shape[-1]
-        start[:, :observed] = nearest_observed(history.states.flip(1), start[:, :observed])
-        incomplete = ~history.mask[rows, lengths - 1].all(-1) | bool(self.hidden)
-        rows = rows[(lengths > FEWEST_TO_JUDGE) | (incomplete & (lengths > 1))]
-        for reach in (HISTORY, HISTORY // 4):
-            if len(rows) == 0:
-                break
-            recent = history.cut(rows, (lengths[rows] - reach).clamp(min=0), lengths[rows])
-            paths = self._fit(recent)
-            errors = (paths[..., :observed] - recent.states) / self.spread[:observed]
-            taken = (incomplete[rows] | looks_like_noise(errors)) & paths[:, -1].isfinite().all(-1)
-            start[rows[taken]] = paths[taken, -1]
-            exact = errors.abs().nan_to_num().amax((1, 2)) < 1e-4
-            rows = rows[~taken & ~exact & (lengths[rows] > HISTORY // 4)]
-        return start
-
-    def _fit(self, recent: Trajectories) -> Tensor:
-        """The path through these samples that fits them best."""
-
-        def simulate(starts: Tensor) -> Tensor:
-            rows = torch.arange(len(recent)).repeat(len(starts))
-            paths = self.rollout(
-                starts.flatten(0, 1), recent.times[rows], recent.control.take(rows)
-            )
-            return paths.unflatten(0, starts.shape[:2])
-
-        if self.hidden:
-            guess = self.guide(recent)[:, 0]
-        else:
-            guess = nearest_observed(recent.states, self.field.centre[: len(self.spread)])
-        return fit_start(simulate, guess, recent.states, self.spread, 8 if self.strict else 4)[1]
+        found = kernel.jacobians(model, torch.cat(middle, -1).flatten(0, 1).numpy())[1]
+        found = found.reshape(*steps.shape[:2], count, -1) * steps
+        slope, unit, free = found[..., -count:], np.eye(count), found.shape[-1] - count
+        average = unit + slope @ (unit / 2 + slope @ (unit / 6 + slope / 24))
+        slopes = np.zeros((*states.shape, free + count))
+        slopes[:, 0, :, free:], slopes[:, 1:, :, :free] = unit, average @ found[..., :free]
+        for index, carry in enumerate((unit + slope @ average).swapaxes(0, 1)):
+            slopes[:, index + 1] += carry @ slopes[:, index]
+        return slopes

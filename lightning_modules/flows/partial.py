@@ -1,306 +1,178 @@
-"""The flow of a PDE: a pointwise field of the states, the controls and spectral derivatives."""
+"""The flow of a PDE on a periodic grid. It has a grid of its own, so the data's may be any."""
 
 import math
 from collections.abc import Callable, Sequence
-from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import ranks
-from datamodules.targets import Derivative, Targets, smoothed
-from datamodules.trajectories import Trajectories, evenly
-from lightning_modules.fields.equation import coefficients
-from lightning_modules.fields.field import Field
-from lightning_modules.fields.tunables import input_jacobian
-from lightning_modules.fitting.matching import Samples, candidates
-from lightning_modules.flows.base import Flow
+from datamodules.trajectories import evenly
+from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.expressions import Expr, nodes
+from lightning_modules.fields.networks import Network
+from lightning_modules.fields.system import Domain, Model, System, Term
+from lightning_modules.flows.base import Rows
 from solvers.controls import Control, NoControl, SeparableControl
 from solvers.spectral.exponential import Derivatives, Integrator, Nonlinear
-from solvers.spectral.space import Grid, Operator, resample
+from solvers.spectral.space import Grid, resample
 
-# Points in the table of samples, and in one block of snapshots.
-SAMPLES = 2**18
-BLOCK = 2**15
-REACTION_FEATURES = 40
-# Points that go through the network or the library at once on a CPU, where they then stay in the
-# cache.
+# Points that go through a network or a library at once on a CPU, where they stay in the cache.
 CACHED_BLOCK = 4096
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
-STRICT = (1e-7, 4000, 8)
-QUICK = (3e-6, 600, 2)
-# A network is less accurate than that, and dear to evaluate.
-NETWORK_SLACK = 30
-# Validation runs on this many grid points at once, and is scored at this many times.
-VALIDATION_POINTS, VALIDATION_TIMES, VALIDATION_SPAN = 2**11, 40, 1000
+STRICT, QUICK = (1e-7, 4000, 8), (3e-6, 600, 2)
+# A coefficient's relative change in a finite difference, far above the solver's tolerance.
+NUDGE = 2e-3
 
 
-def partial_validation(
-    data: Trajectories, derivative: Derivative, band: Sequence[int]
-) -> Trajectories:
-    """A few trajectories, smoothed if they are noisy, and thinned so that steps can be long."""
-    most = max(2, min(8, VALIDATION_POINTS // math.prod(data.grid)))
-    data = data.windows(VALIDATION_SPAN, 1, most, (data.context - 1).clamp(min=0))
-    states, _, _, (_, error) = smoothed(data, derivative._replace(scheme="fourier", cutoff=None))
-    raw = data.states
-    rough = raw[:, 0].movedim(-1, 1)
-    grid = Grid(data.grid, data.periods, raw.device)
-    # Noise shows in space as well. Roughness in time alone comes from sparse sampling.
-    lost = (rough - grid.invert(grid.transform(rough) * grid.within(band))).square().mean().sqrt()
-    noisy, samples = float(lost) > 0.2 * float(error.mean()) > 0, data.times.shape[1]
-    # Smoothing is poorest at a record's ends, which would make a poor start.
-    kept = torch.arange(int(data.lengths.min()) // 20 if noisy else 0, samples)
-    if not data.control.jumps(data.times).any():  # a step must not straddle them
-        kept = kept[torch.linspace(0, len(kept) - 1, VALIDATION_TIMES).round().long().unique()]
-    states = states[:, kept] if noisy else raw[:, kept]
-    if noisy:
-        states = grid.invert(grid.transform(states.movedim(-1, 2)) * grid.within(band)).movedim(
-            2, -1
-        )
-    return replace(data, times=data.times[:, kept], states=states)
+def input_table(system: System, domain: Domain, states: Tensor, controls: Tensor) -> Tensor:
+    """From (rows, *grid, channels) to the system's inputs, (rows, *grid, inputs)."""
+    grid = Grid(states.shape[1:-1], domain.periods, states.device)
+    derivatives = Derivatives(
+        grid, grid.transform(states.movedim(-1, 1)) * grid.within(domain.band)
+    )
+    columns = [_column(leaf, derivatives, controls.movedim(-1, 1)) for leaf in system.inputs]
+    return torch.stack(columns, 1).movedim(1, -1)
 
 
-class PartialFlow(Flow):
-    """`band` is the highest mode on each axis that enters a derivative, and `modes` a roll-out.
+def _column(leaf: Expr, derivatives: Derivatives, controls: Tensor) -> Tensor:
+    if leaf.op == "control":
+        return controls[:, leaf.value]
+    if leaf.op == "time":
+        return controls.new_zeros(len(controls), *controls.shape[2:])
+    state, orders, inverse = leaf.value if leaf.op == "slope" else (leaf.value, (), False)
+    return derivatives(*orders, inverse=inverse, state=state)
 
-    A roll-out has a grid of its own, so the data's may be as fine as it likes. Unless `weak`
-    is off, the network is matched in the lower half of the band, as the polynomial is.
-    """
 
-    def __init__(
-        self,
-        field: Field,
-        operators: Sequence[Operator],
-        periods: Sequence[float],
-        band: Sequence[int],
-        modes: Sequence[int],
-        weak: bool = True,
-    ) -> None:
-        self.field, self.operators, self.weak = field, operators, weak
-        self.periods, self.band, self.modes = periods, band, modes
-        self.states = len(field.rate_scale)
-        self.pointwise = len(field.centre) - self.states * len(operators)
+class _SinglePrecision(Evaluator):
+    """A network is far less accurate than float32, and twice as quick in it."""
 
-    def on(self, data: Trajectories) -> "PartialFlow":
-        """A longer domain needs more modes to hold the same wavelengths."""
-        other = copy(self)
-        stretch = [new / old for new, old in zip(data.periods, self.periods, strict=True)]
-        other.periods = data.periods
-        other.band, other.modes = (
-            [math.ceil(k * s - 1e-6) for k, s in zip(each, stretch, strict=True)]
-            for each in (self.band, self.modes)
-        )
-        return other
+    def network(self, network: Network) -> Callable[..., Tensor]:
+        core = network.core(self._blocks[network.name].float())
+        centre, reach, gain = map(self._values.new_tensor, network[3:6])
 
-    def inputs(self, states: Tensor, controls: Tensor) -> Tensor:
-        """From (rows, *grid, channels) to the field's inputs, (rows, *grid, inputs)."""
-        grid = Grid(states.shape[1:-1], self.periods, states.device)
-        spectrum = grid.transform(states.movedim(-1, 1)) * grid.within(self.band)
+        def rates(*args: Tensor) -> Tensor:
+            table = ((torch.stack(args, -1) - centre) / reach).flatten(0, -2).float()
+            with torch.autocast(table.device.type, enabled=False):
+                parts = [*map(core, table.split(CACHED_BLOCK if table.is_cpu else len(table)))]
+            return torch.cat(parts).view(*args[0].shape, -1) * gain
+
+        return rates
+
+
+@dataclass(frozen=True, eq=False)
+class PartialFlow:
+    """`periods` are those of these trajectories. Without `strict` it is only fit to rank models."""
+
+    times: Tensor
+    control: Control
+    periods: tuple[float, ...]
+    device: torch.device
+    strict: bool = False
+    block = 2**30
+
+    def take(self, rows: Rows) -> Self:
+        chosen = torch.from_numpy(np.arange(len(self.times))[rows])
+        return replace(self, times=self.times[chosen], control=self.control.take(chosen))
+
+    def controls(self) -> np.ndarray:
+        return self.control(self.times).numpy()
+
+    def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
+        return self
+
+    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By differences, so each free parameter costs a roll-out."""
+        states, vector = self.solve(model, starts), model.parameters.vector
         slopes = [
-            grid.invert(spectrum * grid.symbol(*op.orders, inverse=op.inverse))
-            for op in self.operators
+            (self.solve(model.with_vector(vector + move), starts) - states) / move.sum()
+            for move in np.diag(NUDGE * vector)
         ]
-        return torch.cat([grid.invert(spectrum), controls.movedim(-1, 1), *slopes], 1).movedim(
-            1, -1
+        return states, np.stack(slopes, -1)
+
+    def _domain(self, own: Domain) -> Domain:
+        """A longer domain needs more modes to hold the same wavelengths."""
+        stretch = [new / old for new, old in zip(self.periods, own.periods, strict=True)]
+        band, modes = (
+            tuple(math.ceil(k * s - 1e-6) for k, s in zip(each, stretch, strict=True))
+            for each in (own.band, own.modes)
         )
-
-    def _low_modes(self, grid: Grid) -> Tensor:
-        """Where rates are matched. High derivatives magnify the noise and the aliasing above."""
-        return grid.within([max(min(k, 4), k // 2) for k in self.band])
-
-    def samples(self, targets: Targets) -> Samples:
-        grid = Grid(targets.states.shape[1:-1], self.periods, self.field.centre.device)
-        points, low = math.prod(grid.shape), self._low_modes(grid)
-        rows = evenly(len(targets.states), max(8, SAMPLES // points))
-        blocks = rows.split(max(1, BLOCK // points))
-        inputs = [
-            self.inputs(targets.states[k], targets.controls[k]).flatten(0, -2) for k in blocks
-        ]
-        rates = targets.rates[rows].flatten(0, -2)
-        weights = targets.trust[rows].sqrt().repeat_interleave(points)[:, None].expand_as(rates)
-
-        def project(values: Tensor) -> Tensor:
-            fields = values.reshape(-1, *grid.shape, values[0].numel()).movedim(-1, 1)
-            return grid.invert(grid.transform(fields) * low).movedim(1, -1).reshape(values.shape)
-
-        return Samples(
-            torch.cat(inputs), rates, weights, points, project if self.weak else lambda x: x
-        )
-
-    def regression(self, targets: Targets, samples: Samples) -> tuple[Tensor, int]:
-        return self._weak_form(targets, self.field.monomials)
-
-    def beside_network(self, targets: Targets) -> Tensor:
-        """The terms with derivatives that are needed if the reaction may be any smooth function.
-
-        Random features of the states and controls stand for the network, and are projected out.
-        """
-        field, generator = self.field, torch.Generator().manual_seed(0)
-        directions, shifts = (
-            torch.randn(rows, REACTION_FEATURES, generator=generator).to(field.centre)
-            for rows in (self.pointwise, 1)
-        )
-
-        def features(inputs: Tensor) -> Tensor:
-            values = ((inputs - field.centre) / field.reach)[..., : self.pointwise]
-            return torch.cat([(values @ directions + shifts).tanh(), field.monomials(inputs)], -1)
-
-        grams, count = self._weak_form(targets, features)
-        local = grams.new_tensor(
-            [
-                *[True] * REACTION_FEATURES,
-                *(max(term, default=0) < self.pointwise for term in field.terms),
-                False,
-            ],
-            dtype=torch.bool,
-        )
-        across = grams[:, local]
-        left = (
-            grams
-            - across.mT @ torch.linalg.pinv(across[..., local], rtol=1e-11, hermitian=True) @ across
-        )
-        left = (left * ~local * ~local[:, None])[:, REACTION_FEATURES:, REACTION_FEATURES:]
-        return candidates(field, left, count, prices=(0.3,))[-1]
-
-    def _weak_form(
-        self, targets: Targets, features: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, int]:
-        """Gram matrices in the low modes alone."""
-        device = self.field.centre.device
-        grid = Grid(targets.states.shape[1:-1], self.periods, device)
-        low = self._low_modes(grid)
-
-        def gram(rows: Tensor) -> Tensor:
-            states, rates, controls, trust = (part[rows] for part in targets[:4])
-            terms = features(self.inputs(states, controls)).movedim(-1, 0)
-            table = torch.cat(
-                [
-                    grid.transform(x)[..., low]
-                    for x in (terms, (rates / self.field.rate_scale).movedim(-1, 0))
-                ]
-            )
-            table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
-            return table @ table.T
-
-        points = CACHED_BLOCK if device.type == "cpu" else SAMPLES
-        total = ranks.summed(gram, len(targets.states), points // math.prod(grid.shape), device)
-        count = len(total) - self.states
-        picks = [[*range(count), count + state] for state in range(self.states)]
-        independent = len(targets.states) * int(low.sum()) * max(0.05, float(targets.band.max()))
-        return torch.stack([total[pick][:, pick] for pick in picks]), max(64, int(independent))
-
-    def start(self, history: Trajectories) -> Tensor:
-        return history.states[torch.arange(len(history)), history.lengths - 1].double()
+        return own._replace(periods=self.periods, band=band, modes=modes)
 
     @torch.no_grad()
-    def rollout(self, y0: Tensor, times: Tensor, control: Control) -> Tensor:
-        shape, y0 = y0.shape[1:-1], y0.movedim(-1, 1)
+    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
+        assert model.system.domain is not None
+        domain, times = self._domain(model.system.domain), self.times.to(self.device)
+        shape, y0 = starts.shape[1:-1], torch.from_numpy(starts).to(self.device).movedim(-1, 1)
+        given = Grid(shape, self.periods, self.device)
         # A start with finer detail than the training data gets the modes that it needs.
-        own = Grid(shape, self.periods, y0.device).band(y0) if self.strict else self.band
-        modes = [max(m, min(k, 4 * m)) for m, k in zip(self.modes, own, strict=True)]
-        grid = Grid([8 * math.ceil(m / 3) for m in modes], self.periods, y0.device)
-        y0, drive = _regrid(y0, grid, self.periods, modes), self._drive(control, grid)
-        linear, nonlinear = self._split(grid, y0, drive(times[:, evenly(times.shape[1], 5)]))
+        own = given.band(y0) if self.strict else domain.band
+        modes = [max(m, min(k, 4 * m)) for m, k in zip(domain.modes, own, strict=True)]
+        grid = Grid([8 * math.ceil(m / 3) for m in modes], self.periods, self.device)
+        # Finer modes must not fold into those that are kept.
+        y0 = resample(given.invert(given.transform(y0) * given.within(modes)), grid.shape)
+        drive = _drive(self.control.to(self.device), grid.shape)
+        probe = _probe(model.system, domain, y0, drive(times[:, evenly(times.shape[1], 5)]))
         tol, total, each = STRICT if self.strict else QUICK
-        tol *= NETWORK_SLACK if self.field.uses_network else 1
+        tol *= 30 if model.networks else 1  # which are less accurate, and dear to evaluate
         shortest = float((times[:, -1] - times[:, 0]).max()) / max(total, each * times.shape[1])
-        integrator = Integrator(grid, modes, linear, nonlinear, drive)
-        fields = integrator.solve(y0, times, shortest or 1.0, tol, self.field.spread[: self.states])
-        states = y0.new_empty(*times.shape, *shape, self.states)
+        integrator = Integrator(grid, modes, *_split(model, grid, probe), drive)
+        fields = integrator.solve(
+            y0, times, shortest or 1.0, tol, y0.new_tensor(model.system.spread)
+        )
+        states = y0.new_empty(*times.shape, *starts.shape[1:])
         for index, values in enumerate(fields):
             states[:, index] = resample(values, shape).movedim(1, -1)
-        return states.masked_fill_(states.isinf(), math.nan)
-
-    @staticmethod
-    def _drive(control: Control, grid: Grid) -> Callable[[Tensor], Tensor]:
-        if isinstance(control, SeparableControl):
-            profile = resample(control.profile.movedim(-1, 1), grid.shape).movedim(1, -1)
-            control = SeparableControl(profile, control.signal)
-        if isinstance(control, NoControl):
-            return lambda t: t.new_zeros(*t.shape, 0, *grid.shape)
-        return lambda t: resample(control(t).movedim(-1, 2), grid.shape)
-
-    def _place(self, index: int) -> tuple[int, Operator]:
-        """The state and the operator behind an input that is not a control."""
-        if index < self.states:
-            return index, Operator((0,) * len(self.periods))
-        operator, state = divmod(index - self.pointwise, self.states)
-        return state, self.operators[operator]
-
-    def _split(self, grid: Grid, y0: Tensor, controls: Tensor) -> tuple[Tensor, Nonlinear]:
-        """The field as a linear part, which holds its stiffness, and the rest.
-
-        For each derivative of second order or more, the linear part takes the middle of the
-        range of the field's slope in it. What is left is then weaker, and stable in explicit steps.
-        """
-        field = self.field
-        controls = controls.transpose(0, 1)[:, : max(1, BLOCK // 8 // y0[0].numel())]
-        probe = y0[: controls.shape[1]].expand(len(controls), *[-1] * y0.ndim)
-        inputs = self.inputs(*(x.flatten(0, 1).movedim(1, -1) for x in (probe, controls))).flatten(
-            0, -2
-        )
-        inputs = inputs[evenly(len(inputs), 1024)].nan_to_num()
-        slopes = (
-            input_jacobian(field, inputs, inputs.shape[-1])
-            .quantile(inputs.new_tensor([0.01, 0.99]), dim=0)
-            .mean(0)
-        )
-        table, linear = (
-            coefficients(field),
-            y0.new_zeros(self.states, *grid.modes[0].shape, dtype=torch.complex128),
-        )
-        products = [
-            {tuple(term): float(c) for term, c in zip(field.terms, column, strict=True) if c}
-            for column in table.T
-        ]
-        for index in (*range(self.states), *range(self.pointwise, len(field.centre))):
-            state, operator = self._place(index)
-            constant = products[state].get((index,), 0.0)
-            involved = (field.uses_network and index in field.seen) or any(
-                index in term and len(term) > 1 for term in products[state]
-            )
-            slope = (
-                float(slopes[state, index]) if involved and sum(operator.orders) >= 2 else constant
-            )
-            if slope and not field.offset[index]:
-                linear[state] += slope * grid.symbol(*operator.orders, inverse=operator.inverse)
-                products[state][index,] = constant - slope
-        products = [{term: c for term, c in each.items() if c} for each in products]
-        needed = {index for each in products for term in each for index in term}
-        needed |= set(field.seen) if field.uses_network else set()
-        offsets, single = field.offset.tolist(), deepcopy(field).float()
-
-        def nonlinear(derivatives: Derivatives, control: Tensor) -> Tensor:
-            values = {}
-            for index in needed:
-                if self.states <= index < self.pointwise:
-                    values[index] = control[:, index - self.states]
-                else:
-                    state, operator = self._place(index)
-                    values[index] = derivatives(
-                        *operator.orders, inverse=operator.inverse, state=state
-                    )
-            if field.uses_network:
-                seen = torch.stack([values[index] for index in field.seen], -1).float()
-                parts = seen.flatten(0, -2).split(CACHED_BLOCK if seen.is_cpu else seen.numel())
-                with torch.autocast(seen.device.type, enabled=False):
-                    rates = torch.cat([single.residual(part) for part in parts])
-                rates = rates.view(*seen.shape[:-1], -1).movedim(-1, 1).double().contiguous()
-            else:
-                rates = torch.zeros_like(y0)
-            for state, each in enumerate(products):
-                for term, coefficient in each.items():
-                    factors = [values[k] - offsets[k] if offsets[k] else values[k] for k in term]
-                    rates[:, state].add_(
-                        math.prod(factors[1:], start=factors[0]) if term else 1, alpha=coefficient
-                    )
-            return rates
-
-        return linear, nonlinear
+        return states.masked_fill_(states.isinf(), math.nan).cpu().numpy()
 
 
-def _regrid(y0: Tensor, grid: Grid, periods: Sequence[float], modes: Sequence[int]) -> Tensor:
-    """On the roll-out's grid, without folding finer modes into those that it keeps."""
-    own = Grid(y0.shape[2:], periods, y0.device)
-    return resample(own.invert(own.transform(y0) * own.within(modes)), grid.shape)
+def _drive(control: Control, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    if isinstance(control, SeparableControl):
+        profile = resample(control.profile.movedim(-1, 1), shape).movedim(1, -1)
+        control = SeparableControl(profile, control.signal)
+    if isinstance(control, NoControl):
+        return lambda t: t.new_zeros(*t.shape, 0, *shape)
+    return lambda t: resample(control(t).movedim(-1, 2), shape)
+
+
+def _probe(system: System, domain: Domain, y0: Tensor, controls: Tensor) -> Tensor:
+    """A table of inputs, from a few of the starts under their controls at several times."""
+    controls = controls.transpose(0, 1)[:, : max(1, CACHED_BLOCK // y0[0].numel())]
+    starts = y0[: controls.shape[1]].expand(len(controls), *[-1] * y0.ndim)
+    fields = (x.flatten(0, 1).movedim(1, -1) for x in (starts, controls))
+    inputs = input_table(system, domain, *fields).flatten(0, -2)
+    return inputs[evenly(len(inputs), 1024)].nan_to_num()
+
+
+def _split(model: Model, grid: Grid, probe: Tensor) -> tuple[Tensor, Nonlinear]:
+    """The rates as a linear part, which holds their stiffness, and the rest.
+
+    For each derivative of second order or more, the linear part takes the middle of the range of
+    the rate's slope in it. What is left is then weaker, and stable in explicit steps.
+    """
+    system, terms = model.system, model.terms
+    linear = probe.new_zeros(len(system.states), *grid.modes[0].shape, dtype=torch.complex128)
+    with torch.inference_mode(False), torch.enable_grad():
+        probe = probe.clone().requires_grad_()
+        rates = (Evaluator(model, probe.device).rates(probe) + 0 * probe[:, :1]).sum(0)
+        slopes = [torch.autograd.grad(rate, probe, retain_graph=True)[0] for rate in rates]
+    middles = torch.stack(slopes).quantile(probe.new_tensor([0.01, 0.99]), dim=1).mean(0).tolist()
+    for place, leaf in enumerate(system.inputs):
+        if leaf.op in ("state", "slope"):
+            flat = (leaf.value, (0,) * len(grid.shape), False)
+            state, orders, inverse = leaf.value if leaf.op == "slope" else flat
+            constant, middle = terms.pop(Term(state, leaf), 0.0), middles[state][place]
+            slope = middle if sum(orders) >= 2 and not math.isclose(middle, constant) else constant
+            linear[state] += slope * grid.symbol(*orders, inverse=inverse)
+            terms |= {Term(state, leaf): constant - slope} if slope != constant else {}
+    rest = model.with_terms(terms)
+    used = nodes([*system.rates, *(term.expr for term in terms)])
+    needed = [leaf for leaf in used if leaf in system.inputs] or system.inputs[:1]
+    evaluate = _SinglePrecision(rest, probe.device).rates_from()
+
+    def nonlinear(derivatives: Derivatives, controls: Tensor) -> Tensor:
+        return evaluate({k: _column(k, derivatives, controls) for k in needed}).movedim(-1, 1)
+
+    return linear, nonlinear

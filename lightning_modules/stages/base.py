@@ -1,112 +1,109 @@
-"""What the schedule asks of a stage, and the two kinds of stage."""
+"""What the schedule asks of a stage, and the two kinds of stage. Values go in, and values come out."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_modules.metrics import Score
-
-# A stage's result is kept if its validation error is below this many times the best so far.
-MUST_IMPROVE = 1.0
-MUST_EARN_ITS_PLACE = 0.85  # for a network, which extrapolates worse than the polynomial alone
-MUST_NOT_HARM = 1.1  # for one that is sounder in itself, where noise blurs the comparison
-MUST_NOT_BREAK = 2.0  # for one whose worth validation cannot see, as the refit on its data
-ALWAYS = math.inf
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting.judge import Score
 
 REFIT = "refit on all data"
 
 
-@dataclass(kw_only=True)
-class Stage(ABC):
+class Standing(NamedTuple):
+    """Where a fit is.
+
+    Attributes:
+        model, score: The latest, which need not have been kept.
+        best, best_score: What the fit would deliver now. Before any stage, a blank model.
+        winner, best_epoch: The stage that gave it, and the epoch in that.
+        epoch: Of the present stage.
+    """
+
+    study: Any
+    model: Model
+    score: Score
+    best: Model
+    best_score: Score
+    winner: str = ""
+    best_epoch: int = 0
+    epoch: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
     """Attributes:
-    wanted: Whether to run, given the score of the best model so far.
-    begin: Changes values of the model before the first epoch.
-    demand: See `MUST_IMPROVE`.
-    beyond_noise: The demand is on the part of the error that is not noise.
-    continues: It goes on from the last stage's result, even if that was not kept.
+    wanted: Whether to run.
+    begin: The model to start from.
+    leeway: See `judge.confirms`.
     patience: Epochs without a better score after which the stage ends.
-    leeway: The share by which an epoch may score worse than the one before, and still replace it.
-    goal: A score at which the stage ends.
+    goal: A score at which it ends.
     augmented: Its targets gain from Algorithm 1, after which it runs again.
-    diverged: A roll-out of its training has failed in this epoch.
     """
 
     name: str
-    steps: int
     epochs: int = 1
-    wanted: Callable[[Score], bool] = lambda score: True
-    begin: Callable[[], None] = lambda: None
-    demand: float = MUST_IMPROVE
-    beyond_noise: bool = False
-    continues: bool = False
-    patience: int = 1_000_000
-    leeway: float = 0.0
+    steps: int = 1
+    wanted: Callable[[Standing], bool] = lambda now: True
+    begin: Callable[[Standing], Model] = lambda now: now.best
+    leeway: float = 1.0
+    patience: float = math.inf
     goal: float = 0.0
     augmented: bool = False
-    diverged: bool = field(default=False, init=False)
-
-    def bar(self, best: Score, has_network: bool) -> float:
-        """The error below which the stage's result replaces the best so far."""
-        demand = max(self.demand, MUST_IMPROVE) if has_network else self.demand
-        if self.beyond_noise:
-            demand = 1 - (1 - demand) * max(0.1, 1 - best.whiteness)
-        return math.inf if demand == ALWAYS else max(demand * best.error, self.goal)
-
-    def learning_rate(self, epoch: int) -> float:
-        return 0.0
-
-    @abstractmethod
-    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
-        """`generator` is seeded from the epoch, so that a resumed fit draws the same batches."""
-
-    @abstractmethod
-    def step(self, index: int) -> Tensor | float:
-        """A loss for Adam to lower, or the plain value of one that the stage has lowered itself."""
 
 
-@dataclass(kw_only=True)
-class GradientStage(Stage):
-    """Adam on `losses(generator)`, at a rate that falls along a cosine to `rate × decay`.
+@dataclass(frozen=True, kw_only=True)
+class SolveStage(Stage):
+    """An epoch is one call of `solve`, which gives a model and its loss."""
+
+    solve: Callable[[Standing], tuple[Model, float]]
+
+
+class Objective(NamedTuple):
+    """A vector for Adam to move, its losses, and the model that it stands for.
 
     The losses end only if the solver fails.
     """
 
-    losses: Callable[[torch.Generator], Iterator[Tensor]]
+    start: np.ndarray
+    losses: Callable[[Tensor], Iterator[Tensor]]
+    model: Callable[[np.ndarray], Model]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientStage(Stage):
+    """Adam, at a rate that falls along a cosine to `rate × decay`.
+
+    The generator is seeded from the epoch, so that a resumed fit draws the same batches.
+    """
+
+    objective: Callable[[Standing, torch.Generator], Objective]
     rate: float
-    decay: float = 0.01
-    _losses: Iterator[Tensor] = field(init=False)
+    decay: float
 
     def learning_rate(self, epoch: int) -> float:
         fall = (1 + math.cos(math.pi * epoch / max(1, self.epochs - 1))) / 2
         return self.rate * (self.decay + (1 - self.decay) * fall)
 
-    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
-        self._losses, self.diverged = self.losses(generator), False
 
-    def step(self, index: int) -> Tensor | float:
-        loss = next(self._losses, None)
-        self.diverged = loss is None
-        return math.nan if loss is None else loss
+def adam_options(options: Any) -> dict[str, Any]:
+    """A model's, under the names of a `GradientStage`."""
+    rates = {"rate": options["learning_rate"], "decay": options["learning_rate_decay"]}
+    return rates | {"steps": options["steps"], "epochs": options["epochs"]}
 
 
-@dataclass(kw_only=True)
-class SolveStage(Stage):
-    """Each epoch runs `solve(epoch)` to its end. It yields a loss whenever it has moved."""
+def given_stage(given: Model | None) -> Stage:
+    """Enters the model of a checkpoint, as the one to beat and to go on from."""
 
-    solve: Callable[[int], Iterator[float]]
-    _losses: Iterator[float] = field(init=False)
-    _loss: float = math.nan
+    def solve(now: Standing) -> tuple[Model, float]:
+        assert given is not None
+        own = now.study.library.blank.system
+        names = ("states", "controls", "measured", "centre", "spread", "output_spread", "domain")
+        return given.where(**{name: getattr(own, name) for name in names}), math.nan
 
-    def start_epoch(self, epoch: int, generator: torch.Generator) -> None:
-        self._losses, self._loss = self.solve(epoch), math.nan
-
-    @torch.no_grad()
-    def step(self, index: int) -> float:
-        for self._loss in self._losses:  # noqa: B020
-            if index < self.steps - 1:
-                break
-        return self._loss
+    return SolveStage(name="given model", solve=solve, wanted=lambda now: given is not None)

@@ -1,1 +1,1 @@
-"""Chooses a first-order model's structure from the data, before any training."""
+"""Proposers: from the data and a model so far to other models, for the judge to choose among."""

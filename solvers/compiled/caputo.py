@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solvers.compiled.compiling import entry, on_all_cores
+from solvers.compiled.compiling import entry
 from solvers.compiled.interpreter import adjoints, effort, newton_room, pointing, solve_implicit
 from solvers.compiled.tape import Program
 from solvers.compiled.vectors import at, copy
 from solvers.fractional.memory import Memory
 from solvers.fractional.sweep import Sweep
+from solvers.threads import strided
 
 # Newton's last step, as a share of the state's size. What it leaves is about the square of that.
 CONVERGED = 1e-7
@@ -29,23 +30,44 @@ def _chunk(
         for row in range(len(base)):
             place = row * base.shape[1] + sample
             for i in range(n):
-                own, total = at(weights, (i % len(weights) * weights.shape[1] + row) * weights.shape[2]), 0.0
+                own, total = (
+                    at(weights, (i % len(weights) * weights.shape[1] + row) * weights.shape[2]),
+                    0.0,
+                )
                 for earlier in range(row):
                     total += own[earlier] * rates[earlier, sample, i]
-                known[i], weight[i], r[i] = base[row, sample, i] + total, own[row], states[row, sample, i]
+                known[i], weight[i], r[i] = (
+                    base[row, sample, i] + total,
+                    own[row],
+                    states[row, sample, i],
+                )
                 allowed[i] = CONVERGED * (scale[1, i] + abs(r[i] - scale[0, i]))
             copy(at(r, n), at(drive, place * drive.shape[2]), drive.shape[2])
             if not running[row, sample]:
                 copy(at(r, 0), known, n)
             elif not solve_implicit(
-                p, at(r, 0), at(adjoint, 0), known, weight, allowed, at(rates, place * n), at(factors, 0), at(newton, 0)
+                p,
+                at(r, 0),
+                at(adjoint, 0),
+                known,
+                weight,
+                allowed,
+                at(rates, place * n),
+                at(factors, 0),
+                at(newton, 0),
             ):
                 break
             copy(at(states, (place + base.shape[1]) * n), at(r, 0), n)
 
 
 def march(
-    p: Program, memory: Memory, start: Tensor, rate: Tensor, drive: Tensor, running: Tensor, scale: np.ndarray
+    p: Program,
+    memory: Memory,
+    start: Tensor,
+    rate: Tensor,
+    drive: Tensor,
+    running: Tensor,
+    scale: np.ndarray,
 ) -> tuple[Tensor, Tensor]:
     """The states and rates at the nodes, from those at the origin. NaN from where a sample fails.
 
@@ -63,10 +85,18 @@ def march(
         parts = (base, weights, drive[1:][rows], running[1:][rows])
         given = (*(part.contiguous().numpy() for part in parts), scale)
 
-        def work(sample: int, stride: int, given: Any = given, found: Tensor = found, first: int = first) -> None:
-            room = (p.registers.copy(), adjoints(p), np.zeros(3 * n), np.zeros(n * (n + 1)), newton_room(n))
+        def work(
+            sample: int, stride: int, given: Any = given, found: Tensor = found, first: int = first
+        ) -> None:
+            room = (
+                p.registers.copy(),
+                adjoints(p),
+                np.zeros(3 * n),
+                np.zeros(n * (n + 1)),
+                newton_room(n),
+            )
             _chunk(p, given, states[first:].numpy(), found.numpy(), room, sample, stride)
 
-        on_all_cores(work, len(start), 8 * base.numel() * effort(p))
+        strided(work, len(start), 8 * base.numel() * effort(p))
         sweep.solve(rows, found[..., None])
     return states, torch.cat([rate[None], rates])

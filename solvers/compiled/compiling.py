@@ -1,25 +1,22 @@
-"""How the kernel is compiled, cached and spread over the cores."""
+"""How the kernel is compiled and cached."""
 
 import logging
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import numba
-import torch
 from numba.core import event
 
 # Nothing allocates, so references need no counting. Division by zero gives infinity.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
-# About 0.2 ms of work, in operations, below which threads cost more than they save.
-WORTH_THREADS = 200_000
 
 function: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
-inlined: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+inlined: Any = numba.njit(
+    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS
+)
 
 
 class _Notice(event.Listener):
@@ -55,19 +52,3 @@ def entry(body: Callable[..., None]) -> Callable[..., None]:
             return compiled(*args)
 
     return call
-
-
-@cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """For each process its own, since threads do not survive a fork."""
-    return ThreadPoolExecutor(threads)
-
-
-def on_all_cores(work: Callable[[int, int], None], count: int, operations: float) -> None:
-    """Call `work(first, stride)`, so that the indices below `count` are each worked on once."""
-    threads = torch.get_num_threads()
-    stride = max(1, min(threads, count, int(operations / WORTH_THREADS)))
-    others = [_pool(threads, os.getpid()).submit(work, k, stride) for k in range(1, stride)]
-    work(0, stride)
-    for other in others:
-        other.result()

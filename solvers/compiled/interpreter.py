@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from solvers.compiled import tape
-from solvers.compiled.compiling import entry, function, inlined, on_all_cores
+from solvers.compiled.compiling import entry, function, inlined
 from solvers.compiled.tape import Program
-from solvers.compiled.vectors import Pointer, at, clear, combine, copy, factorise, substitute
+from solvers.compiled.vectors import Pointer, at, clear, combine, copy, factorise, substitute, tanh
+from solvers.threads import strided
 
 NEWTON_ITERATIONS = 30
 
@@ -33,42 +34,20 @@ def pointing(p: Program) -> Program:
     )
 
 
-@inlined
-def _tanh(x: float) -> float:
-    """From expm1, by its series and six doublings. Unlike the library's, this vectorises."""
-    z = (20.0 if x > 20 else -20.0 if x < -20 else x) / 32
-    e = 0.0
-    for k in (14.0, 13.0, 12.0, 11.0, 10.0, 9.0, 8.0, 7.0, 6.0, 5.0, 4.0, 3.0, 2.0, 1.0):
-        e = e * (z * (1 / k)) + z * (1 / k)
-    for _ in range(6):
-        e *= e + 2
-    return e / (e + 2)
-
-
 @function
 def _dense(layer: Pointer, weights: Pointer, inputs: Pointer, out: Pointer) -> None:
+    """Behind the values, SiLU keeps its gate."""
     count, n, activation, matrix = layer[0], layer[1], layer[2], at(weights, layer[3])
     combine(out, at(matrix, count * n), inputs, matrix, count, n)
-    for first in range(0, n - 7, 8):
-        _activate(at(out, first), n, activation, 8)
-    _activate(at(out, n - n % 8), n, activation, n % 8)
-
-
-@inlined
-def _activate(out: Pointer, n: int, activation: int, count: int) -> None:
-    """The slopes go `n` places behind the values."""
-    if activation == 1:
-        for k in range(count):
-            out[k] = _tanh(out[k])
-        for k in range(count):
-            out[n + k] = 1 - out[k] * out[k]
-    elif activation == 2:
-        for k in range(count):
-            gate = 0.5 + 0.5 * _tanh(0.5 * out[k])
-            out[k], out[n + k] = out[k] * gate, gate * (1 + out[k] * (1 - gate))
-    else:
-        for k in range(count):
-            out[n + k] = 1.0
+    if activation == tape.TANH_LAYER:
+        tanh(out, n)
+    elif activation == tape.SILU_LAYER:
+        for k in range(n):
+            out[n + k] = out[k] / 2
+        tanh(at(out, n), n)
+        for k in range(n):
+            out[n + k] = (1 + out[n + k]) / 2
+            out[k] *= out[n + k]
 
 
 @function
@@ -115,7 +94,7 @@ def _slopes(operation: int, a: float, b: float, value: float) -> tuple[float, fl
         return 1 / b, -value / b
     if operation == tape.POW:
         return b * value / a if a != 0 else 1.0 * (b == 1), value * math.log(a) if a > 0 else 0.0
-    if operation == tape.MIN or operation == tape.MAX:  # noqa: PLR1714
+    if operation == tape.MIN or operation == tape.MAX:
         return 1.0 * (value == a), 1.0 * (value != a)
     if operation == tape.SIN:
         return math.cos(a), 0.0
@@ -160,8 +139,13 @@ def _dense_backwards(
 ) -> None:
     layer, pull, inputs = at(p.layers, 6 * code[3]), at(adjoint, code[1]), at(adjoint, code[2])
     count, n = layer[0], layer[1]
-    for k in range(n):
-        pull[k] *= r[code[1] + n + k]
+    values = at(r, code[1])
+    if layer[2] == tape.TANH_LAYER:
+        for k in range(n):
+            pull[k] *= 1 - values[k] * values[k]
+    elif layer[2] == tape.SILU_LAYER:
+        for k in range(n):
+            pull[k] *= values[n + k] + values[k] * (1 - values[n + k])
     combine(inputs, inputs, pull, at(p.weights, layer[3] + (count + 1) * n), n, count)
     if parameters and layer[4] >= 0:
         for k in range(count):
@@ -301,7 +285,7 @@ def jacobians(p: Program, inputs: np.ndarray, free: int) -> tuple[np.ndarray, np
         room = (p.registers.copy(), adjoints(p), unit)
         _at_points(p, inputs, results, slopes, room, first, stride)
 
-    on_all_cores(work, len(inputs), slopes.size + len(inputs) * effort(p))
+    strided(work, len(inputs), slopes.size + len(inputs) * effort(p))
     return results, slopes
 
 

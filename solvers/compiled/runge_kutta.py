@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solvers.compiled.compiling import entry, function, inlined, on_all_cores
+from solvers.compiled.compiling import entry, function, inlined
 from solvers.compiled.interpreter import (
     adjoints,
     differentiate,
@@ -24,6 +24,7 @@ from solvers.compiled.methods import METHODS, STAGES
 from solvers.compiled.tape import Program
 from solvers.compiled.vectors import Pointer, at, clear, combine, copy, substitute
 from solvers.controls import Pieces
+from solvers.threads import strided
 
 # The explicit method is stable up to about this product of step and largest eigenvalue.
 STABLE = 3.2
@@ -103,7 +104,9 @@ def _attempt(
             base[i], weight[i], r[i] = r[i], h * row[stage], r[i - p.size]
             allowed[i] = scale[i] / 100
         factors = at(room.factors, stage * n * (n + 1))
-        if not solve_implicit(p, r, room.adjoint, base, weight, allowed, rates, factors, room.newton):
+        if not solve_implicit(
+            p, r, room.adjoint, base, weight, allowed, rates, factors, room.newton
+        ):
             return math.inf
     _weigh(room, at(method, (STAGES + 1) * STAGES), last + 1, h)
     combine(base, at(room.vectors, 3 * n), room.weights, room.rates, last + 1, n)
@@ -139,7 +142,9 @@ def _carry(p: Program, room: _Room, method: Pointer, h: float, first: int, width
 
 
 @function
-def _stiffness(p: Program, room: _Room, last: int, h: float, scale: Pointer, implicit: bool) -> float:
+def _stiffness(
+    p: Program, room: _Room, last: int, h: float, scale: Pointer, implicit: bool
+) -> float:
     """About the step times the largest eigenvalue: from the matrix, or the last two stages."""
     n, top, bottom = p.states, 0.0, 1e-300
     if implicit:
@@ -173,7 +178,9 @@ def _follow(
             end = min(times[sample], knots[piece]) if piece < pieces.lengths[own] else times[sample]
             place = max(0, piece - 1)
             table = at(pieces.coefficients, (own * count + place) * channels)
-            drive = _Drive(table, rows * count * channels, powers, channels, time - knots[place], time)
+            drive = _Drive(
+                table, rows * count * channels, powers, channels, time - knots[place], time
+            )
             # The last stage of one step is the first of the next, unless a control has jumped.
             before = at(y, p.size + n)
             copy(before, at(y, n), channels)
@@ -257,5 +264,5 @@ def roll_out(
         parts = (np.tile(p.registers, STAGES), adjoints(p), *map(np.zeros, sizes), newton_room(n))
         _roll_out(p, course, states, slopes, _Room(*parts), first, stride)
 
-    on_all_cores(work, len(starts), STAGES * (course.times.size * effort(p) + slopes.size))
+    strided(work, len(starts), STAGES * (course.times.size * effort(p) + slopes.size))
     return states, slopes

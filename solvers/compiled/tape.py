@@ -17,6 +17,7 @@ OPERATIONS = (
 MUL, ADD, SUB, DIV, POW, MIN, MAX = range(7)
 COPY, SIN, COS, TAN, EXP, LOG, SQRT, TANH, ABS, SIGN, DENSE = range(7, len(OPERATIONS))
 ACTIVATIONS = (None, "tanh", "silu")
+TANH_LAYER, SILU_LAYER = 1, 2
 
 
 class Program(NamedTuple):
@@ -59,14 +60,16 @@ class Tape:
         return register
 
     def apply(self, operation: str, first: int, second: int | None = None) -> int:
-        return self._write(OPERATIONS.index(operation), first, first if second is None else second)
+        return self._write(
+            OPERATIONS.index(operation, 0, DENSE), first, first if second is None else second
+        )
 
     def dense(self, inputs: Sequence[int], outputs: int, activation: str | None, at: int) -> range:
         """A layer whose (inputs + 1, outputs) weights begin `at` this place in the vector."""
         if not isinstance(inputs, range):
             inputs = [self.apply("copy", register) for register in inputs]
         self._layers.append((len(inputs), outputs, ACTIVATIONS.index(activation), at))
-        # The activation's slopes are kept behind its values.
+        # As many registers again are for what its derivative needs.
         first = self._write(DENSE, inputs[0], len(self._layers) - 1, 2 * outputs)
         return range(first, first + outputs)
 
@@ -85,7 +88,9 @@ class Tape:
                 seen.add(line)
                 operation, _, first, second = self._code[line]
                 dense = operation == DENSE
-                waiting += range(first, first + self._layers[second][0]) if dense else (first, second)
+                waiting += (
+                    range(first, first + self._layers[second][0]) if dense else (first, second)
+                )
         return found
 
     def close(self, results: Sequence[Sequence[tuple[int, int]]]) -> None:

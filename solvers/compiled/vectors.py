@@ -1,5 +1,7 @@
 """Short vectors behind pointers. On arrays, slicing and loop set-up would cost more than the sums."""
 
+import math
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -26,13 +28,11 @@ def at(_: Any, values: Any, offset: Any) -> Any:
     return (types.CPointer(values.dtype)(values, types.intp), generate) if contiguous else None
 
 
-def _lanes(width: int) -> Any:
+def _sums(width: int) -> Any:
     """`combine` for the first `width` entries, with the sum kept in one vector register."""
 
     @intrinsic
-    def lanes(
-        _: Any, out: Any, base: Any, factors: Any, rows: Any, stride: Any, count: Any
-    ) -> Any:
+    def lanes(_: Any, out: Any, base: Any, factors: Any, rows: Any, stride: Any, count: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             out, base, factors, rows, stride, count = args
             vector = ir.VectorType(ir.DoubleType(), width)
@@ -56,21 +56,68 @@ def _lanes(width: int) -> Any:
     return lanes
 
 
-_eight, _two, _one = _lanes(8), _lanes(2), _lanes(1)
+def _tanhs(width: int) -> Any:
+    """tanh in place, from expm1 by its series and five doublings. The library's is not vectorised."""
+
+    @intrinsic
+    def lanes(_: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            vector = ir.VectorType(ir.DoubleType(), width)
+            place = builder.bitcast(args[0], vector.as_pointer())
+            add, times = (partial(f, flags=["contract"]) for f in (builder.fadd, builder.fmul))
+            x = builder.load(place, align=8)
+            for side, limit in ((">", 20.0), ("<", -20.0)):
+                x = builder.select(builder.fcmp_ordered(side, x, vector(limit)), vector(limit), x)
+            z, e = times(x, vector(1 / 16)), vector(1 / math.factorial(11))
+            for power in range(10, 0, -1):
+                e = add(times(e, z), vector(1 / math.factorial(power)))
+            e = times(e, z)
+            for _ in range(5):
+                e = times(e, add(e, vector(2.0)))
+            builder.store(builder.fdiv(e, add(e, vector(2.0))), place, align=8)
+
+        return types.void(values), generate
+
+    return lanes
+
+
+_sum_24, _sum_8, _sum_2, _sum_1 = map(_sums, (24, 8, 2, 1))
+_tanh_8, _tanh_1 = map(_tanhs, (8, 1))
 
 
 @inlined
-def combine(out: Pointer, base: Pointer, factors: Pointer, rows: Pointer, count: int, n: int) -> None:
+def combine(
+    out: Pointer, base: Pointer, factors: Pointer, rows: Pointer, count: int, n: int
+) -> None:
     """out = base + factors @ rows, for `count` rows of length `n`."""
-    k = 0
+    k = _combine_long(out, base, factors, rows, count, n) if n >= 24 else 0
     while k + 8 <= n:
-        _eight(at(out, k), at(base, k), factors, at(rows, k), n, count)
+        _sum_8(at(out, k), at(base, k), factors, at(rows, k), n, count)
         k += 8
     while k + 2 <= n:
-        _two(at(out, k), at(base, k), factors, at(rows, k), n, count)
+        _sum_2(at(out, k), at(base, k), factors, at(rows, k), n, count)
         k += 2
     if k < n:
-        _one(at(out, k), at(base, k), factors, at(rows, k), n, count)
+        _sum_1(at(out, k), at(base, k), factors, at(rows, k), n, count)
+
+
+@function
+def _combine_long(
+    out: Pointer, base: Pointer, factors: Pointer, rows: Pointer, count: int, n: int
+) -> int:
+    k = 0
+    while k + 24 <= n:
+        _sum_24(at(out, k), at(base, k), factors, at(rows, k), n, count)
+        k += 24
+    return k
+
+
+@function
+def tanh(values: Pointer, n: int) -> None:
+    for k in range(0, n - 7, 8):
+        _tanh_8(at(values, k))
+    for k in range(n - n % 8, n):
+        _tanh_1(at(values, k))
 
 
 @inlined

@@ -1,5 +1,6 @@
 import json
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from cli import main
 from lightning_modules import load
+from lightning_modules.stages.base import Objective
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -100,15 +102,20 @@ def test_a_resumed_fit_ends_with_the_weights_of_an_uninterrupted_one(case, fit):
     cut = fit(*args, "--trainer.logger", "false", "--trainer.max_epochs", epochs)
     resumed = fit("--ckpt_path", cut.checkpoint.with_name("last.ckpt"))
     assert [name for name, *_ in resumed.stages()] == [name for name, *_ in whole.stages()]
-    torch.testing.assert_close(*(load(run.checkpoint).state_dict() for run in (resumed, whole)))
+    np.testing.assert_array_equal(resumed.weights(), whole.weights())
+
+
+def poisoned(now, generator, graphed):
+    weights = now.model.parameters["network"].values
+    return Objective(
+        weights,
+        lambda vector: (vector.sum() * torch.nan for _ in count()),
+        lambda vector: now.model.changed("network", values=vector),
+    )
 
 
 def test_a_loss_that_turns_nan_falls_back_to_the_last_good_state(fit, monkeypatch, capsys):
-    def poisoned(model, generator):
-        while True:
-            yield sum(p.sum() for p in model.field.network.parameters()) * torch.nan
-
-    monkeypatch.setattr("lightning_modules.stages.matching.gradient_losses", poisoned)
+    monkeypatch.setattr("lightning_modules.callbacks.fourier_node.adam_objective", poisoned)
     run = fit(
         *TINY,
         "--data.samples",
@@ -121,13 +128,15 @@ def test_a_loss_that_turns_nan_falls_back_to_the_last_good_state(fit, monkeypatc
         2,
     )
     assert "turned NaN" in capsys.readouterr().out
-    model = load(run.checkpoint)
-    assert not model.field.uses_network
-    assert all(p.isfinite().all() for p in model.parameters())
+    assert not load(run.checkpoint).fitted.networks
+    assert np.isfinite(run.weights()).all()
 
 
 def test_a_solver_that_fails_in_training_falls_back_and_says_so(fit, monkeypatch, capsys):
-    monkeypatch.setattr("lightning_modules.stages.fractional.joint_losses", lambda *_: iter(()))
+    def failing(now, generator):
+        return Objective(np.zeros(1), lambda vector: iter(()), lambda vector: now.model)
+
+    monkeypatch.setattr("lightning_modules.stages.joint.objective", failing)
     run = fit("--config", "fde/ro", "--model.interval", "false")
     assert "joint stage diverged; going back to the last good state" in capsys.readouterr().out
     assert float(load(run.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)
@@ -135,15 +144,11 @@ def test_a_solver_that_fails_in_training_falls_back_and_says_so(fit, monkeypatch
 
 @pytest.mark.parametrize("fault", ["weights", "roll-outs"])
 def test_a_fit_with_no_good_state_delivers_nothing(fault, refused, monkeypatch, tmp_path):
-    def poisoned(model, generator):
-        while True:
-            yield sum(p.sum() for p in model.parameters()) * torch.nan
-
     if fault == "weights":
-        monkeypatch.setattr("lightning_modules.stages.matching.gradient_losses", poisoned)
+        monkeypatch.setattr("lightning_modules.callbacks.fourier_node.adam_objective", poisoned)
     else:
         monkeypatch.setattr(
-            "lightning_modules.FNODE.extrapolate", lambda self, history, data: data.states.clone()
+            "lightning_modules.fitting.study.forecast", lambda _, data, *__: data.states * torch.nan
         )
     plain = ("--config", "paper/mid", "--data.samples", 30, "--model.steps", 2, "--model.epochs", 2)
     message = refused("fit", *TINY, *plain, "--trainer.default_root_dir", tmp_path)
@@ -179,8 +184,8 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(fit):
         "--trainer.callbacks",
         "ModelCheckpoint",
         "--trainer.callbacks.every_n_train_steps",
-        45,
+        5,
     )
-    args = ("--config", "fde/ro", "--model.interval", "false", *saver, "--trainer.max_steps", 47)
-    resumed = fit("--ckpt_path", next(fit(*args).folder.rglob("*step=45.ckpt")))
+    args = ("--config", "fde/ro", "--model.interval", "false", *saver, "--trainer.max_steps", 7)
+    resumed = fit("--ckpt_path", next(fit(*args).folder.rglob("*step=5.ckpt")))
     assert float(load(resumed.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_modules import FNODE, NeuralFDE, export, load
+from lightning_modules.fields.evaluator import Evaluator
 from solvers import fdeint
 
 TESTS = Path(__file__).parents[1]
@@ -22,19 +23,9 @@ def opened(model, tmp_path):
     return lambda inputs: session.run(None, {"inputs": np.asarray(inputs)})[0], metadata
 
 
-def randomised(model, **spec):
-    """With every part of the field in use, and none of its scalings at 1."""
-    torch.manual_seed(0)
-    model.build({"names": [["x", "v"], ["u"], []], "degree": 3, "hidden": 0} | spec)
-    field = model.field
-    inputs = torch.randn(50, len(model.input_names), dtype=torch.float64)
-    field.standardise(
-        inputs * 3 + torch.tensor([0, 1000, 0, 0])[: inputs.shape[1]], torch.tensor([2.0, 0.5])
-    )
-    field.set_polynomial(torch.randn_like(field.coefficients) / 10)
-    field.switch_network_on(torch.tensor([0.3, 0.7]))
-    torch.nn.init.normal_(field.network[-1].weight, std=0.1)
-    return model
+def holding(module, model):
+    module.restored = model
+    return module
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
@@ -52,29 +43,21 @@ def test_scipy_solves_the_exported_ode_without_fieldfit(suffix, oscillator, tmp_
     assert str(TESTS.parent).encode() not in path.read_bytes()
 
 
-@pytest.mark.parametrize("kind", ["default", "mlp"])
-def test_networks_angles_and_offsets_are_the_same_in_onnx_and_numpy(kind, tmp_path):
-    model = randomised(
-        FNODE(field=kind), terms=[[], [1], [1, 2], [3], [4, 4]], angles=[0], seen=[1, 2, 3, 4]
-    )
-    inputs = model.field.centre[:3] + torch.randn(7, 3, dtype=torch.float64)
-    rates = model.field(inputs).detach()
-    np.testing.assert_allclose(opened(model, tmp_path)[0](inputs), rates, atol=1e-12)
-    on_arrays = model.flow.rate.on_arrays()(inputs[:, :2].T.numpy(), inputs[:, 2:].T.numpy())
-    np.testing.assert_allclose(on_arrays.T, rates, atol=1e-12)
+@pytest.mark.parametrize("kind", ["tanh", "silu"])
+def test_networks_angles_and_offsets_are_the_same_in_onnx(kind, example, tmp_path):
+    model = example(kind)
+    inputs = torch.randn(7, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    found = opened(holding(FNODE(), model), tmp_path)[0](inputs)
+    np.testing.assert_allclose(found, Evaluator(model).rates(inputs), atol=1e-12)
 
 
-def test_a_fractional_field_has_its_orders_and_the_users_unit_of_time(tmp_path):
-    model = randomised(NeuralFDE(order_per_state=True, time_input=True), terms=[[0], [2], [3]])
-    model.flow.time_scale.fill_(7.0)
-    model.flow.order.set(torch.tensor([0.6, 0.9], dtype=torch.float64))
-    model.flow.has_direct.fill_(True)
-    model.flow.gain.data.fill_(0.2)
+def test_a_fractional_field_has_its_orders_and_the_users_unit_of_time(example, tmp_path):
+    model = holding(NeuralFDE(time_input=True), example("tanh", orders=[0.6, 0.9]))
     field, metadata = opened(model, tmp_path)
     assert metadata["inputs"] == ["x", "v", "u", "t"]
     assert metadata["alpha"] == pytest.approx([0.6, 0.9])
     y0, t, direct = (
-        np.array([0.5, 1000.0]),
+        np.array([0.5, 1.0]),
         np.linspace(0, 3, 4),
         np.array(metadata["direct"])[:, 0],
     )
@@ -87,7 +70,7 @@ def test_a_fractional_field_has_its_orders_and_the_users_unit_of_time(tmp_path):
     z = fdeint(rate, torch.tensor(y0 - direct), t, metadata["alpha"], tol=1e-8).numpy()
     own = model.simulate(y0, t, controls=np.cos)
     np.testing.assert_allclose(z + direct * np.cos(t)[:, None], own, rtol=1e-5, atol=1e-4)
-    inputs = torch.tensor([[0.5, 1000, 1, 2]], dtype=torch.float64)
+    inputs = torch.tensor([[0.5, 3, 1, 2]], dtype=torch.float64)
     np.testing.assert_allclose(field(inputs), program(inputs), atol=1e-12)
 
 

@@ -2,11 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning_modules.fields.expressions import operands
+from lightning_modules.reporting.equations import name_of
 from scipy.signal import cont2discrete, dlsim
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_modules import load
-from lightning_modules.fields.equation import coefficients
 
 SMALL = (
     "--data.trajectories",
@@ -25,15 +26,10 @@ def saved(frame, path):
 
 
 def terms(model):
-    table, names = coefficients(model.field), model.input_names
-    return [
-        {
-            " ".join(names[k] for k in term): float(c)
-            for term, c in zip(model.field.terms, column, strict=True)
-            if c
-        }
-        for column in table.T
-    ]
+    system, found = model.fitted.system, [{} for _ in model.fitted.system.states]
+    for (rate, expr), value in model.fitted.terms.items():
+        found[rate][" ".join(name_of(factor, system) for factor in operands(expr, "mul"))] = value
+    return found
 
 
 def test_a_polynomial_system_gives_its_own_equation_and_no_network(oscillator):
@@ -137,7 +133,7 @@ def test_a_control_that_is_held_between_samples_is_found_out(fit, tmp_path):
 
     options = ("--data.dt", 0.2, "--data.states", "[x]", "--data.controls", "[u]")
     run = fit(*QUIET, "--data.path", saved(data(0), tmp_path / "a.csv"), *options)
-    assert load(run.checkpoint).spec["degree"] == 0
+    assert load(run.checkpoint).structure.degree == 0
     assert run.test("--data.path", saved(data(1), tmp_path / "b.csv"))["test/relative_mse"] < 1e-8
 
 
@@ -187,7 +183,7 @@ def test_bands_hold_their_share_of_noisy_samples(fit, duffing, columns, tmp_path
 def test_an_angle_that_winds_up_acts_through_its_sine(fit, table, columns, tmp_path):
     frame = table(lambda x, v, u: [v, 3 + u - 2 * np.sin(x) - v], 6, 0)
     run = fit(*QUIET, "--data.path", saved(frame, tmp_path / "a.csv"), *columns)
-    assert load(run.checkpoint).field.angles == [0]
+    assert load(run.checkpoint).structure.angles == (0,)
     assert (
         run.test("--data.path", saved(frame.assign(x=frame.x + 200 * np.pi), tmp_path / "b.csv"))[
             "test/mse"
@@ -209,7 +205,8 @@ def test_neural_ode_learns_through_the_solver(fit, duffing, columns, tmp_path):
         6,
     )
     run = fit("--config", "node/file", "--data.path", path, *columns, *options)
-    assert run.test("--data.path", path)["test/relative_mse"] < 0.03
+    new = saved(duffing(6, 1), tmp_path / "b.csv")
+    assert run.test("--data.path", new)["test/relative_mse"] < 0.03
 
 
 def test_a_pde_is_found_and_rolled_out_on_a_finer_grid(fit):
@@ -316,13 +313,14 @@ def test_noisy_samples_of_a_system_that_is_not_polynomial(table):
 
 
 def test_a_pdes_midpoints_hold_no_graph_of_their_roll_outs(fit):
+    from lightning_modules.callbacks.fourier_node import with_midpoints
+
     from datamodules import PartialData
-    from lightning_modules.callbacks.augmentation import with_midpoints
 
     few = ("--data.trajectories", 2, "--data.validation_trajectories", 1, "--data.samples", 20)
     short = ("--config", "paper/fnode", "--model.steps", 2, "--model.epochs", 1)
     model = load(fit("--config", "fnode/dr", *few, *short, "--trainer.max_epochs", 1).checkpoint)
-    doubled = with_midpoints(model.flow, 1, PartialData("dr", 2, samples=20).observed())
+    doubled = with_midpoints(model.fitted, 1, PartialData("dr", 2, samples=20).observed())
     assert doubled.states.shape[1] == 39
     assert not doubled.states.requires_grad
 

@@ -157,7 +157,7 @@ def test_a_held_control_with_a_direct_term(fit, tmp_path):
         "--model.interval",
         "false",
     )
-    assert float(load(run.checkpoint).flow.direct.detach()) == pytest.approx(2, abs=1e-2)
+    assert load(run.checkpoint).fitted.parameters["direct"].values[0] == pytest.approx(2, abs=1e-2)
     assert (
         run.test("--data.path", saved(data([(3, -0.5), (4, 1)]), tmp_path / "b.csv"))[
             "test/relative_mse"

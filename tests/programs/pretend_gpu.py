@@ -134,7 +134,7 @@ def main():
             self.before = COUNTS["waits"]
 
         def on_train_batch_end(self, trainer, model, outputs, batch, index):
-            assert model.field.centre.device == DEVICE
+            assert model.schedule.vector is None or model.schedule.vector.device == DEVICE
             if (
                 model.schedule.stage.name == "matching"
                 and 0 < index < model.schedule.stage.steps - 1

@@ -51,7 +51,7 @@ class Witness(Callback):
     def teardown(self, trainer, model, stage):
         for original in self.originals:
             setattr(*original)
-        seen = {"weights": model.state_dict(), **self.counts}
+        seen = {"weights": torch.tensor(model.fitted.parameters.flat.values), **self.counts}
         torch.save(seen, Path(trainer.default_root_dir) / f"rank{trainer.global_rank}.pt")
 
 

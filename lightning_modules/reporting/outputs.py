@@ -1,8 +1,8 @@
-"""What the commands print and write."""
+"""What `test` and `predict` write, and their notes on it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,34 +15,8 @@ from datamodules.file import FileData
 from datamodules.readers.writing import write
 from datamodules.trajectories import Trajectories
 
-if TYPE_CHECKING:
-    from lightning_modules.base import FieldModel
-
 # A prediction counts as outside the fitted range from this share of that range beyond it.
 RANGE_MARGIN = 0.1
-
-
-def fit_summary(model: "FieldModel", checkpoint: Path | None) -> str:
-    log, best = model.schedule.record, model.schedule.best
-    lines = ["Stages, with their validation error as a share of the variance:"]
-    lines += [
-        f"  {name:<34} {error:9.2e}{'' if kept else '  (not kept)'}" for name, error, kept in log
-    ]
-    lines.append(f"Validation error: {best.error:.3g} of the variance.")
-    if best.diverged:
-        lines.append(f"Warning: {100 * best.diverged:.2g} % of the validation roll-outs diverge.")
-    lines += model.summary()
-    lines.append(f"Network's share of the rate: {100 * model.facts['network_share']:.3g} %")
-    return "\n".join([*lines, *([f"Checkpoint: {checkpoint}"] if checkpoint else [])])
-
-
-def metrics(model: "FieldModel", processes: int) -> dict[str, float]:
-    facts = {name: value for name, value in model.facts.items() if isinstance(value, float)}
-    results = {
-        name: int(value) if name.endswith("diverged") else value
-        for name, value in model.results.items()
-    }
-    return results | facts | {"processes": processes}
 
 
 def write_metrics(values: dict[str, float], path: Path) -> None:
@@ -53,12 +27,12 @@ def write_metrics(values: dict[str, float], path: Path) -> None:
 def write_predictions(
     data: FileData, predicted: Tensor, extra: dict[str, Tensor], path: Path
 ) -> None:
-    """The input files' contents, with the cells after each history filled in."""
+    """The input files' contents, with the empty cells filled in."""
     trajectories = data.to_predict
     real = trajectories.index < trajectories.lengths[:, None]
     after = trajectories.per_sample(trajectories.index >= trajectories.context[:, None])
     # A state that the user gave is kept, unless --data.context has declared it empty.
-    wanted = after & (~trajectories.mask | (data.context is not None))
+    wanted = ~trajectories.mask | (after & (data.context is not None))
     arrays = [
         wanted,
         predicted,
@@ -92,10 +66,12 @@ def _ahead(data: Trajectories) -> Tensor:
     return (data.index >= data.context[:, None]) & (data.index < data.lengths[:, None])
 
 
-def beyond_range(model: "FieldModel", data: Trajectories, predicted: Tensor) -> list[str]:
+def beyond_range(
+    ranges: Sequence[Sequence[float]], data: Trajectories, predicted: Tensor
+) -> list[str]:
     """A note for each state that goes well outside the values that the model was fitted on."""
     notes = []
-    for state, (low, high) in enumerate(zip(*model.facts.get("range", [[], []]), strict=True)):
+    for state, (low, high) in enumerate(zip(*ranges, strict=True)):
         margin, values = RANGE_MARGIN * (high - low), predicted[..., state]
         outside = (
             ((values < low - margin) | (values > high + margin)).view(*data.times.shape, -1).any(-1)

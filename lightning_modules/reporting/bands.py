@@ -5,22 +5,20 @@ Forecasts from the history with fresh noise tell what the uncertain start adds f
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules.trajectories import Trajectories
-
-if TYPE_CHECKING:
-    from lightning_modules.base import FieldModel
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting.forecast import forecast
+from lightning_modules.fitting.ordinary import MOST_HISTORY
 
 LEADS = 8
 LEVELS = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999)
 RESAMPLES = 24
-# A start fitted to this much history is as good as those that validation had.
-AMPLE_HISTORY = 32
 
 
 def _lead(data: Trajectories) -> Tensor:
@@ -60,11 +58,13 @@ def calibrate(
     }
 
 
-def half_width(model: "FieldModel", data: Trajectories, predicted: Tensor, level: float) -> Tensor:
+def half_width(
+    model: Model, table: dict[str, Any], data: Trajectories, predicted: Tensor, level: float
+) -> Tensor:
     """How far to either side of `predicted` a share `level` of new samples should fall."""
     from scipy.special import ndtri
 
-    table, spread = model.facts["errors"], model.spread.cpu()
+    spread = predicted.new_tensor(model.system.output_spread)
     lead, noise = _lead(data).numpy(), torch.tensor(table["noise"], dtype=torch.float64)
     sizes = torch.from_numpy(
         np.stack([np.interp(lead, table["leads"], s) for s in np.transpose(table["sizes"])], -1)
@@ -78,7 +78,7 @@ def half_width(model: "FieldModel", data: Trajectories, predicted: Tensor, level
     variance = (
         (drift + noise.square()).view(*lead.shape, *[1] * len(data.grid), -1).expand_as(predicted)
     )
-    if noise.max() > 1e-6 and int(data.context.min()) < AMPLE_HISTORY:
+    if noise.max() > 1e-6 and int(data.context.min()) < MOST_HISTORY:
         generator, moved = torch.Generator().manual_seed(0), torch.zeros_like(predicted)
         copies = max(1, min(RESAMPLES, 2**21 // predicted.numel()))
         for _ in range(-(-RESAMPLES // copies)):
@@ -88,13 +88,11 @@ def half_width(model: "FieldModel", data: Trajectories, predicted: Tensor, level
                 * noise
                 * spread
             )
-            others = (
-                model.forecast(replace(many, states=many.states + fresh))
-                .cpu()
-                .unflatten(0, (copies, -1))
+            others = forecast(model, replace(many, states=many.states + fresh)).unflatten(
+                0, (copies, -1)
             )
             moved += ((others - predicted) / spread).square().nan_to_num(4.0).clamp(max=4).mean(0)
-        share = (1 - data.context / AMPLE_HISTORY).clamp(min=0)[:, None]
+        share = (1 - data.context / MOST_HISTORY).clamp(min=0)[:, None]
         variance = variance + data.per_sample(share) * moved / -(-RESAMPLES // copies)
     # Few validation samples understate the tails, so the band is never narrower than a normal one.
     factor = max(float(np.interp(level, LEVELS, table["quantiles"])), float(ndtri((1 + level) / 2)))

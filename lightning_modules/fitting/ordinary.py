@@ -1,0 +1,190 @@
+"""The study of an ODE: its samples for matching, its library, and its windows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.targets import Derivative, Targets, estimate
+from datamodules.trajectories import Trajectories
+from lightning_modules.fields.expressions import ZERO, Expr, state
+from lightning_modules.fields.library import (
+    Library,
+    Scaling,
+    centred,
+    ordinary_terms,
+    probe_of,
+    waves,
+)
+from lightning_modules.fields.system import Model, System
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.matching import Samples, features, regression
+from lightning_modules.fitting.simulation import (
+    Simulation,
+    anchored,
+    first_guess,
+    fitted_starts,
+    tuned,
+)
+from lightning_modules.fitting.study import Study
+from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.options import for_axes
+from lightning_modules.thresholds import FEWEST_TO_JUDGE
+
+# Validation runs side by side on this many windows of the trajectories, after this much history.
+FEWEST_WINDOWS, MOST_WINDOWS, MOST_HISTORY = 8, 128, 32
+REGRESSION_ROWS = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class OrdinaryStudy(Study):
+    """`fill` adds midpoints to the observations, `doublings` times over."""
+
+    fill: Callable[[Trajectories], Trajectories] | None = None
+    doublings: int = 0
+
+    @property
+    def axes(self) -> int:
+        return len(self.source.observed().grid)
+
+    @property
+    def derivative(self) -> Derivative:
+        cutoff = for_axes(self.options.get("cutoff"), self.axes)
+        scheme, structure = self.options.get("derivative", "fourier"), self.structure
+        cutoff = cutoff and cutoff * 2**self.doublings
+        return Derivative(scheme, cutoff, structure.degree, structure.hidden)
+
+    def targets(self, whole: bool = False) -> Targets:
+        """Smoothed states and their rates. Only the latest augmentation's are kept."""
+        if self.fill and self.memo.get("fill") is not self.fill:
+            self.memo["fill"], self.memo["filled"] = self.fill, {}
+        known = self.memo["filled"] if self.fill else self.memo
+        data, key = self.source.observed(whole), (self.derivative, whole)
+        if key not in known:
+            known[key] = estimate(data, self.derivative, self.source.device, self.fill)
+        return known[key]
+
+    @property
+    def roughness(self) -> float:
+        """The squared error of a sample predicted from its neighbours, over the variance."""
+        spread = self.library.blank.system.output_spread
+        return float(np.mean((self.targets().error.cpu().numpy() / spread) ** 2))
+
+    def unweighted(self, targets: Targets) -> Samples:
+        weights = targets.trust.sqrt()[:, None]
+        inputs = torch.cat([targets.states, targets.controls, torch.zeros_like(weights)], -1)
+        return Samples(inputs, targets.rates, weights.expand_as(targets.rates))
+
+    def samples(self, whole: bool = False) -> Samples:
+        samples, blank = self.unweighted(self.targets(whole)), self.library.blank
+        if self.options["loss"] == "squared":
+            return samples
+        states = samples.inputs[:, : len(blank.system.outputs)].cpu().numpy()
+        weights = np.tile(self.weights(blank, states), 1 + self.structure.hidden)
+        scaled = torch.from_numpy(weights / weights.mean(0)).to(samples.weights)
+        return samples._replace(weights=samples.weights * scaled)
+
+    def regression(self, terms: Sequence[Expr], whole: bool = False) -> tuple[np.ndarray, int]:
+        """As `matching.regression`, and the number of independent rows behind it."""
+        samples, band = self.samples(whole), float(self.targets(whole).band.max())
+        independent = max(16, int(samples.groups * max(0.02, band)))
+        samples = samples.take(slice(None, None, 1 + samples.groups // REGRESSION_ROWS))
+        values = features(self.library.blank, terms, samples.inputs.device)
+        return regression(values, samples), min(samples.groups, independent)
+
+    def unscaled(self) -> System:
+        """With each hidden state as the derivative of the one before it, and no other rate."""
+        measured, controls, _ = self.source.observed().names
+        count, hidden = len(measured), self.structure.hidden
+        states = tuple(name + "'" * order for order in range(1 + hidden) for name in measured)
+        rates = (*map(state, range(count, len(states))), *[ZERO] * count)
+        outputs, degree, domain = (
+            map(state, range(count)),
+            self.structure.degree,
+            self.structure.domain,
+        )
+        return System(
+            states, controls, measured, rates, (*outputs,), (), (), (), degree, domain=domain
+        )
+
+    def candidates(self, blank: Model, inputs: Tensor) -> tuple[list[Expr], list[Expr]]:
+        """The library's terms, and the arguments of a network."""
+        factors = [*blank.system.inputs[:-1], *waves([*map(state, self.structure.angles)])]
+        seen = [factors[k] for k in self.structure.seen or range(len(factors))]
+        return ordinary_terms(centred(blank, inputs, seen)), seen
+
+    def make_library(self) -> Library:
+        plain, system = replace(self, fill=None, doublings=0), self.unscaled()
+        inputs, rates, *_ = plain.unweighted(plain.targets())
+        centre, spread, *_ = (part.tolist() for part in Scaling.of(inputs[:, : rates.shape[1]]))
+        scales = {
+            "centre": centre,
+            "spread": spread,
+            "output_spread": spread[: len(system.outputs)],
+        }
+        blank = Model(replace(system, **{name: tuple(values) for name, values in scales.items()}))
+        size = rates.square().mean(0).sqrt().cpu().numpy()
+        slowest = np.array(spread) / float(self.source.observed().times.max())
+        terms, seen = self.candidates(blank, inputs)
+        rate_scale = np.where(size > 1e-9 * slowest, size, slowest)
+        return Library(blank, tuple(terms), tuple(seen), probe_of(inputs), rate_scale)
+
+    def layers(self, inputs: int) -> tuple[str, Sequence[int]]:
+        kind, width, depth = ("silu", 64, 3) if self.options["field"] == "mlp" else ("tanh", 24, 2)
+        width = min(width, max(width // 2, 2 * inputs)) if self.structure.noisy else width
+        depth = for_axes(self.options["depth"], self.axes) or depth
+        return kind, [self.options["width"] or width] * depth
+
+    @property
+    def history(self) -> int:
+        """The samples before each validation window."""
+        history = min(MOST_HISTORY, int(self.source.splits.validation.lengths.max()) // 8)
+        return history if history > FEWEST_TO_JUDGE else 1 + 2 * self.structure.hidden
+
+    def make_validation(self) -> Trajectories:
+        data, window, history = self.source.splits.validation, self.structure.window, self.history
+        first = (data.context - history).clamp(min=0)
+        scored = data.lengths - first
+        # Few windows would reward a model that happens to suit their starts, so they are staggered.
+        copies = -(-FEWEST_WINDOWS // int((-(-scored // window)).sum()))
+        rows = torch.arange(len(data)).repeat_interleave(copies)
+        delay = (
+            torch.arange(copies).repeat(len(data)) * scored[rows].clamp(max=window) // (2 * copies)
+        )
+        windows = data.take(rows).windows(
+            window + history, history, MOST_WINDOWS, first[rows] + delay
+        )
+        return windows if len(windows) else data
+
+    def windows(self, length: int, samples: int, whole: bool = False) -> Trajectories:
+        data = self.observed(whole)
+        return data.windows(
+            length, 1, max(FEWEST_WINDOWS, samples // min(length, data.times.shape[1]))
+        )
+
+    def shooting(
+        self, model: Model, length: int, samples: int, whole: bool = False
+    ) -> Fit[Simulation]:
+        """Multiple shooting: windows of the raw samples, each from a start that suits the model."""
+        windows = self.windows(length, samples, whole)
+        truth = windows.states.double().numpy()
+        flow = OrdinaryFlow.of(windows.times, windows.control.with_degree(model.system.degree))
+        residual, starts = (
+            Simulation(flow, truth, self.weights(model, truth)),
+            first_guess(model, truth),
+        )
+        # From the first samples to ever more of them, so that a long window does not go astray.
+        for count in range(1, max(2, math.ceil(math.log(truth.shape[1] / 3, 4)))):
+            early = slice(3 * 4**count)
+            short = replace(flow, times=np.ascontiguousarray(flow.times[:, early]))
+            part = Simulation(short, truth[:, early], residual.weights[:, early])
+            starts = fitted_starts(part, model, starts, 4 if count == 1 else 2)
+        fit = Fit(residual, model, starts)
+        followed = np.flatnonzero(abs(fit.errors).max((1, 2)) < 100)
+        if 0 < len(followed) < len(starts):
+            fit = Fit(residual.take(followed), model, starts[followed])
+        fit = tuned(fit)
+        return fit if model.system.hides_states else anchored(fit)

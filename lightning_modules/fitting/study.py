@@ -1,0 +1,151 @@
+"""A study: the data of one fit under one structure, and all that follows from them alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules import ranks
+from datamodules.base import TrajectoryData
+from datamodules.trajectories import Trajectories
+from lightning_modules.fields.library import Library
+from lightning_modules.fields.system import Domain, Model
+from lightning_modules.fitting.forecast import forecast
+from lightning_modules.fitting.judge import Score, Trial
+from lightning_modules.fitting.metrics import score_of
+from lightning_modules.flows.ordinary import LOOSEST, tolerance_for
+
+T = TypeVar("T")
+
+
+class Structure(NamedTuple):
+    """The choices that are made before any stage.
+
+    Attributes:
+        hidden: Time derivatives of each measured state that are states too.
+        degree: Of the interpolation of sampled controls.
+        angles: The states whose sines and cosines are candidates.
+        seen: The inputs, and then those sines and cosines, that terms and a network may use.
+        window: Samples in a validation roll-out.
+        noisy: Noise leaves the derivatives of no use to a network.
+        history: The samples that a forecast starts from, where the user has named none.
+    """
+
+    seed: int = 0
+    hidden: int = 0
+    degree: int = 3
+    angles: tuple[int, ...] = ()
+    seen: tuple[int, ...] | None = None
+    window: int = 200
+    noisy: bool = False
+    history: int = 1
+    domain: Domain | None = None
+
+
+def with_start(data: Trajectories, history: int) -> Trajectories:
+    """With enough history to start from, where the user has asked for none."""
+    if data.grid:
+        return data
+    needed = data.mask.int().argmax(1).amax(-1) + 1
+    needed = needed.clamp(min=history).minimum(data.lengths // 2)
+    return replace(
+        data, context=torch.where((data.context == 0) & (needed > 1), needed, data.context)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Study(ABC):
+    """`options` are the model's. `memo` is shared with the studies that are made from this one."""
+
+    source: TrajectoryData
+    options: Mapping[str, Any]
+    structure: Structure
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @abstractmethod
+    def make_library(self) -> Library: ...
+
+    @abstractmethod
+    def make_validation(self) -> Trajectories: ...
+
+    @abstractmethod
+    def layers(self, inputs: int) -> tuple[str, Sequence[int]]:
+        """A built-in network's activation and hidden sizes."""
+
+    def where(self, **changes: Any) -> Self:
+        return replace(self, structure=self.structure._replace(**changes))
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.memo:
+            self.memo[key] = make()
+        return self.memo[key]
+
+    @property
+    def library(self) -> Library:
+        return self.remembered(("library", self.structure), self.make_library)
+
+    @cached_property
+    def validation(self) -> Trajectories:
+        return with_start(self.make_validation(), self.structure.history)
+
+    @property
+    def has_terms(self) -> bool:
+        return self.options["field"] in ("default", "linear")
+
+    @property
+    def has_network(self) -> bool:
+        return self.options["field"] != "linear"
+
+    def observed(self, whole: bool = False) -> Trajectories:
+        data = self.source.observed(whole)
+        return replace(data, control=data.control.with_degree(self.structure.degree))
+
+    def weights(self, model: Model, states: np.ndarray) -> np.ndarray:
+        """What multiplies the error in each of these samples, under the chosen loss."""
+        spread = np.array(model.system.output_spread)
+        if self.options["loss"] == "squared":
+            return np.broadcast_to(1 / spread, states.shape)
+        return 1 / np.fmax(abs(states), spread / 1000)  # a zero must not take all the weight
+
+    def with_network(self, model: Model, gain: np.ndarray) -> Model:
+        kind, hidden = self.layers(len(self.library.arguments))
+        if self.options["field"] not in ("default", "mlp"):
+            kind, hidden = self.options["field"], ()
+        return self.library.with_network(model, kind, hidden, gain, self.structure.seed)
+
+    def validated(self, model: Model) -> tuple[Score, Tensor]:
+        """The score, which is the same in every process, and the forecasts behind it."""
+        known = self._latest
+        if model not in known:
+            score, predicted = self._validate(model, tolerance := LOOSEST / 10)
+            tight = tolerance_for(score.error**0.5)
+            if 10 * tight < tolerance and not (model.system.domain or model.system.orders):
+                score, predicted = self._validate(model, tight)
+            known[model] = score, predicted
+            if len(known) > 8:
+                del known[next(iter(known))]
+        return known[model]
+
+    @property
+    def _latest(self) -> dict[Model, tuple[Score, Tensor]]:
+        key = ("scores", self.structure.hidden, self.structure.window, self.structure.history)
+        return self.remembered(key, dict)
+
+    def _validate(self, model: Model, tolerance: float) -> tuple[Score, Tensor]:
+        data = self.validation
+        parts = ranks.divided(
+            lambda rows: forecast(model, data.take(rows), tolerance, self.source.device),
+            ranks.blocks(len(data)),
+        )
+        predicted = torch.cat([*parts])
+        return score_of(
+            predicted.numpy(), data, self.weights(model, data.states.numpy())
+        ), predicted
+
+    def trial(self, model: Model) -> Trial:
+        return Trial(model, self.validated(model)[0])

@@ -1,0 +1,1 @@
+"""What a fitted model tells its user: equations, summaries, bands, pictures and exports."""

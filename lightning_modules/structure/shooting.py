@@ -1,0 +1,70 @@
+"""Improves an ODE or a PDE by multiple shooting on the raw samples."""
+
+from dataclasses import replace
+
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.fit import Fit, affordable
+from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.simulation import fitted_starts, tuned
+from lightning_modules.structure.terms import reselected
+
+# Samples in a window, in successive epochs: short windows forgive a poor start.
+WINDOWS = (12, 48, 160, 640)
+# The most samples in a fit, and the most multiplications in its Gram matrix.
+MOST_SAMPLES, MOST_PRODUCTS = 2**17, 4e9
+# Maximising the evidence gives a network's weights about this prior precision in noise.
+PRIOR = 2.0
+
+
+def window_lengths(study: OrdinaryStudy, network: bool = False) -> list[int]:
+    """Up to the first that holds a whole trajectory.
+
+    A short one would be absorbed by hidden starts, and would teach a network the noise.
+    """
+    skip = study.structure.hidden or (network and study.structure.noisy)
+    lengths, longest = WINDOWS[1:] if skip else WINDOWS, int(study.observed().lengths.max())
+    return [*lengths[: 1 + sum(length < longest for length in lengths[:-1])]]
+
+
+def shoot(
+    study: OrdinaryStudy,
+    model: Model,
+    length: int,
+    iterations: int,
+    *,
+    whole: bool = False,
+    samples: int = MOST_SAMPLES,
+    select: bool = True,
+) -> Fit:
+    """Fit all that the model has. A polynomial alone may also change its terms."""
+    system = model.system
+    columns = len(affordable(model).parameters.vector) + len(system.states)
+    samples = min(samples, int(MOST_PRODUCTS / len(system.outputs) / columns**2))
+    fit = study.shooting(model, length, samples, whole)
+    if system.domain:
+        return fit.minimised(2, tolerance=1e-2)
+    if model.networks and study.structure.noisy:  # the most probable weights
+        fit = fit.regularised(PRIOR * fit.mean, about_zero=True)
+        return fit.minimised(iterations + 4, tolerance=0.3 / fit.count)
+    if model.networks:
+        return fit.regularised(fit.loss / fit.noise.effective).minimised(iterations, tolerance=1e-3)
+    fit = fit.minimised(iterations, tolerance=fit.precision)
+    if (closer := tuned(fit)) is not fit:
+        fit = closer.minimised(iterations, tolerance=closer.precision)
+    if not select or study.options["field"] != "default":
+        return fit
+
+    def confirmed(new: Model, old: Model) -> bool:
+        return judge.confirms(study.trial(new), study.trial(old))
+
+    return reselected(
+        fit, study.library, iterations, study.options["threshold"] * fit.count, confirmed
+    )
+
+
+def leaves_misfit(study: OrdinaryStudy, model: Model) -> bool:
+    """Whether roll-outs from fitted starts miss the training data by more than white noise."""
+    fit = study.shooting(model, window_lengths(study)[:3][-1], MOST_SAMPLES // 6)
+    fit = replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
+    return not fit.noise.whiteness > 1 - 2 / fit.count**0.5
