@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning_modules.fields.expressions import operands
-from lightning_modules.reporting.equations import name_of
 from scipy.signal import cont2discrete, dlsim
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_modules import load
+from lightning_modules.fields.expressions import operands
+from lightning_modules.reporting.equations import name_of
 
 SMALL = (
     "--data.trajectories",
@@ -313,9 +313,8 @@ def test_noisy_samples_of_a_system_that_is_not_polynomial(table):
 
 
 def test_a_pdes_midpoints_hold_no_graph_of_their_roll_outs(fit):
-    from lightning_modules.callbacks.fourier_node import with_midpoints
-
     from datamodules import PartialData
+    from lightning_modules.callbacks.fourier_node import with_midpoints
 
     few = ("--data.trajectories", 2, "--data.validation_trajectories", 1, "--data.samples", 20)
     short = ("--config", "paper/fnode", "--model.steps", 2, "--model.epochs", 1)
