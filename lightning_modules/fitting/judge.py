@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lightning_modules.fields.expressions import Expr, operands
-from lightning_modules.fields.system import DIRECT, ORDER, Model
+from lightning_modules.fields.system import DIRECT, ORDER, TERMS, Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.thresholds import RICHER, SIMPLER
 
@@ -32,11 +32,21 @@ def term_cost(term: Expr) -> float:
 
 
 def cost(model: Model) -> float:
-    """The length of a model's description. An order of exactly 1 needs no mention."""
-    system, parameters = model.system, model.parameters
-    others = sum(len(parameters[name].values) for name in (DIRECT, *model.networks))
-    others += len(system.states) + int((parameters[ORDER].values != 1).sum())
-    return others + sum(term_cost(term.expr) for term in system.terms)
+    """The length of a model's description: its states, its terms, and every other free number.
+
+    A network's weights and a direct term count also while they are held, since they were fitted.
+    An order of exactly 1 needs no mention.
+    """
+    system = model.system
+    total = len(system.states) + sum(term_cost(term.expr) for term in system.terms)
+    for name, block in model.parameters.blocks.items():
+        if name == ORDER:
+            total += int((block.values != 1).sum())
+        elif name == DIRECT or name in model.networks:
+            total += len(block.values)
+        elif name != TERMS:
+            total += int(block.free.sum())
+    return total
 
 
 def price(fit: Fit) -> float:
