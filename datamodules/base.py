@@ -16,11 +16,16 @@ BATCH_VALUES = 2**21
 
 
 class Splits(NamedTuple):
-    """`whole` is training and validation together, where the final model should see both."""
+    """Attributes:
+    whole: Training and validation together, where the final model should see both.
+    held_out: (trajectories, samples): which samples of `whole` are not in `train`, where
+        records have been split in time.
+    """
 
     train: Trajectories
     validation: Trajectories
     whole: Trajectories | None = None
+    held_out: Tensor | None = None
 
 
 class TrajectoryData(LightningDataModule):

@@ -1,7 +1,12 @@
 """Splits trajectories into training, validation and test parts."""
 
-import torch
+from dataclasses import replace
 
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from datamodules import spill
 from datamodules.base import Splits
 from datamodules.errors import require
 from datamodules.trajectories import Trajectories, evenly
@@ -9,8 +14,12 @@ from datamodules.trajectories import Trajectories, evenly
 DEFAULT_SHARES = (0.8, 0.2, 0.0)
 # Fewer trajectories than this are split by time.
 SEVERAL = 3
-# A held-out stretch with fewer samples cannot judge a model alone, so the whole record does.
+# Fewer held-out samples than this cannot judge a model alone, so the whole record does.
 FEWEST_HELD_OUT = 20
+# The stretches that are held out of a record. Its end alone may have settled, or be unlike the rest.
+BLOCKS = 4
+# A field's roll-outs stay inside a stretch, and fewer snapshots would not tell models apart.
+FEWEST_SNAPSHOTS = 10
 
 
 def check_shares(shares: list[float]) -> None:
@@ -28,14 +37,60 @@ def split(data: Trajectories, shares: tuple[float, ...]) -> tuple[Splits, Trajec
         train, validation = _set_aside(rest, held_out / (1 - tested))
         return Splits(train, validation or train, rest if validation else None), test
     lengths = data.lengths
-    middle, end = ((lengths * share + 1e-6).long() for share in (1 - held_out - tested, 1 - tested))
-    require(int(middle.min()) >= 2, "--data.split leaves too few rows to train on")
+    end = (lengths * (1 - tested) + 1e-6).long()
+    trained = (lengths * (1 - held_out - tested) + 1e-6).long()
+    require(int(trained.min()) >= 2, "--data.split leaves too few rows to train on")
     whole = data.until(end) if tested else data
     test = data.until(lengths, context=end) if tested else None
-    if not held_out:
-        return Splits(whole, whole), test
-    enough = int((end - middle).sum()) >= FEWEST_HELD_OUT
-    return Splits(data.until(middle), data.until(end, middle) if enough else whole, whole), test
+    return (_in_time(whole, end - trained) if held_out else Splits(whole, whole)), test
+
+
+def _in_time(whole: Trajectories, counts: Tensor) -> Splits:
+    """Holds out `counts[k]` samples of record k, as the ends of a few equal blocks.
+
+    They are NaN in training, so that a simulation runs on through them. The validation data are
+    the first training stretch as history, and then the held-out samples alone. A field cannot
+    hold NaN, so each of its stretches becomes a trajectory.
+    """
+    enough = int(counts.sum()) >= FEWEST_HELD_OUT
+    blocks = min(_blocks(whole, int(counts.min())), int((whole.lengths - counts).min()) // 2)
+    place = torch.arange(blocks + 1)
+    ends = (whole.lengths[:, None] * place // blocks)[:, 1:]
+    starts = ends - (counts[:, None] * place // blocks).diff()
+    index = whole.index[..., None]
+    held_out = ((index >= starts[:, None]) & (index < ends[:, None])).any(-1)
+    if not whole.grid:
+        train = without(whole, held_out)
+        unscored = ~held_out & (whole.index >= starts[:, :1])
+        validation = replace(without(whole, unscored), context=starts[:, 0])
+    elif blocks == 1:  # nothing is copied
+        train = whole.until(starts[:, 0])
+        validation = replace(whole, context=starts[:, 0])
+    else:
+        train = whole.cut(*stretches(~held_out & (whole.index < whole.lengths[:, None])))
+        rows, first, last = stretches(held_out)
+        validation = whole.cut(rows, first - 1, last, context=1)
+    return Splits(train, validation if enough else whole, whole, held_out)
+
+
+def _blocks(whole: Trajectories, held_out: int) -> int:
+    if not whole.grid:
+        return max(1, min(held_out, BLOCKS))
+    if spill.is_large(tuple(whole.states.shape), f"f{whole.states.element_size()}"):
+        return 1
+    return max(1, min(held_out // FEWEST_SNAPSHOTS, BLOCKS))
+
+
+def without(data: Trajectories, samples: Tensor) -> Trajectories:
+    """With no states at these (trajectories, samples)."""
+    return replace(data, states=data.states.masked_fill(data.per_sample(samples), torch.nan))
+
+
+def stretches(marked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The trajectory, the first sample and the end of each run of marked samples."""
+    changes = pad(marked.to(torch.int8), (1, 1)).diff()
+    rows, starts = torch.nonzero(changes > 0).T
+    return rows, starts, torch.nonzero(changes < 0)[:, 1]
 
 
 def _set_aside(data: Trajectories, share: float) -> tuple[Trajectories, Trajectories | None]:

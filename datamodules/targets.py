@@ -90,8 +90,13 @@ def estimate(
     derivative: Derivative,
     device: torch.device,
     fill: Callable[[Trajectories], Trajectories] | None = None,
+    held_out: Tensor | None = None,
 ) -> Targets:
-    """Works through the trajectories in blocks, and keeps an even share of each block's samples."""
+    """Works through the trajectories in blocks, and keeps an even share of each block's samples.
+
+    Samples that are `held_out` give no rows. They are smoothed with the rest, since a series is
+    poorest at its ends, and each cut would make two more.
+    """
     points = data.states[0, 0, ..., 0].numel()
     allowed = max(len(data), (MOST_GRID_POINTS if data.grid else MOST_POINTS) // points)
     rows = evenly(len(data), max(1, 16 * BLOCK_VALUES // data.states[0].numel()))
@@ -100,6 +105,9 @@ def estimate(
         block = data.take(rows[chosen]).to(device)
         block = fill(block) if fill else block
         states, rates, trust, summary = smoothed(block, derivative)
+        if held_out is not None:
+            nearest = torch.linspace(0, held_out.shape[1] - 1, trust.shape[1]).round().long()
+            trust = trust * ~held_out[rows[chosen]][:, nearest].to(device)
         usable = torch.nonzero(trust > 0)
         order = torch.randperm(len(usable), generator=torch.Generator().manual_seed(int(chosen[0])))
         row, sample = usable[order[: allowed * len(chosen) // len(rows)]].T

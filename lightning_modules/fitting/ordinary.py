@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.splitting import stretches, without
 from datamodules.targets import Derivative, Targets, estimate
-from datamodules.trajectories import Trajectories
+from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.expressions import ZERO, Expr, state
 from lightning_modules.fields.library import (
     Library,
@@ -36,6 +38,8 @@ from lightning_modules.thresholds import FEWEST_TO_JUDGE
 
 # Validation runs side by side on this many windows of the trajectories, after this much history.
 FEWEST_WINDOWS, MOST_WINDOWS, MOST_HISTORY = 8, 128, 32
+# The shares of the longest possible run-up from which a held-out stretch is forecast.
+RUN_UPS = (0.0, 0.5, 1.0)
 REGRESSION_ROWS = 2**16
 
 
@@ -62,9 +66,11 @@ class OrdinaryStudy(Study):
         if self.fill and self.memo.get("fill") is not self.fill:
             self.memo["fill"], self.memo["filled"] = self.fill, {}
         known = self.memo["filled"] if self.fill else self.memo
-        data, key = self.source.observed(whole), (self.derivative, whole)
+        key = (self.derivative, whole)
         if key not in known:
-            known[key] = estimate(data, self.derivative, self.source.device, self.fill)
+            held_out = None if whole else self.source.splits.held_out
+            data = self.source.observed(whole or held_out is not None)
+            known[key] = estimate(data, self.derivative, self.source.device, self.fill, held_out)
         return known[key]
 
     @property
@@ -145,7 +151,42 @@ class OrdinaryStudy(Study):
         return history if history > FEWEST_TO_JUDGE else 1 + 2 * self.structure.hidden
 
     def make_validation(self) -> Trajectories:
-        data, window, history = self.source.splits.validation, self.structure.window, self.history
+        splits = self.source.splits
+        if splits.held_out is None or splits.validation is splits.whole:
+            return self._staggered(splits.validation)
+        return self.into_held_out()
+
+    def into_held_out(self) -> Trajectories:
+        """Free runs that end in a record's held-out stretches, and are scored only there.
+
+        Some start as far back as the stretch before, so that a short one still tests a long run.
+        """
+        whole = self.source.observed(whole=True)
+        held_out = self.source.splits.held_out
+        assert held_out is not None
+        window = self.structure.window
+        # A record may settle early, so the first run has little history, unless it needs more.
+        opening = max(FEWEST_TO_JUDGE + 1, whole.times.shape[1] // 20)
+        opening = self.history if self.structure.hidden else min(opening, self.history)
+        runs = set()
+        previous: dict[int, int] = {}
+        for row, first, last in torch.stack(stretches(held_out), 1).tolist():
+            earliest = previous.get(row, min(opening, first))
+            previous[row] = last
+            edges = np.linspace(first, last, 1 + math.ceil((last - first) / window)).astype(int)
+            for start, end in pairwise(edges.tolist()):
+                run_up = max(0, min(start - earliest, window - (end - start)))
+                runs |= {(row, start - round(share * run_up), end) for share in RUN_UPS}
+        rows, starts, ends = torch.tensor(sorted(runs))[evenly(len(runs), MOST_WINDOWS)].T
+        context = starts.clamp(max=self.history)
+        windows = whole.cut(rows, starts - context, ends, context)
+        samples = ((starts - context)[:, None] + windows.index).minimum(ends[:, None] - 1)
+        trained = ~held_out[rows[:, None], samples] & (windows.index >= context[:, None])
+        return without(windows, trained)
+
+    def _staggered(self, data: Trajectories) -> Trajectories:
+        window = self.structure.window
+        history = self.history
         first = (data.context - history).clamp(min=0)
         scored = data.lengths - first
         # Few windows would reward a model that happens to suit their starts, so they are staggered.
@@ -160,10 +201,16 @@ class OrdinaryStudy(Study):
         return windows if len(windows) else data
 
     def windows(self, length: int, samples: int, whole: bool = False) -> Trajectories:
+        """Each begins and ends on a sample that was observed."""
         data = self.observed(whole)
-        return data.windows(
-            length, 1, max(FEWEST_WINDOWS, samples // min(length, data.times.shape[1]))
-        )
+        most = max(FEWEST_WINDOWS, samples // min(length, data.times.shape[1]))
+        windows = data.windows(length, 1, most)
+        seen = windows.mask.flatten(2).any(-1)
+        rows = torch.nonzero(seen.sum(1) > 1)[:, 0]
+        if seen.all() or len(rows) == 0:
+            return windows
+        ends = (seen[rows] * (windows.index + 1)).amax(1)
+        return windows.cut(rows, seen[rows].int().argmax(1), ends, context=1)
 
     def shooting(
         self, model: Model, length: int, samples: int, whole: bool = False
