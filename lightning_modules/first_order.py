@@ -46,9 +46,10 @@ class FirstOrderModel(FieldModel):
         second_order = partial(fourier_node.second_order, iterations=8, whole=True)
         matched = {"least squares": partial(fourier_node.least_squares, whole=True)}
         matched |= {"matching": second_order, "second-order matching": second_order}
-        goal = self.refit_goal()
-        refit = [] if goal is None else refit_stages(study, goal, {**matched})
-        return study, [given_stage(given), least_squares, *self.later_stages(study), *refit]
+        goal, later = self.refit_goal(), self.later_stages(study)
+        own = {stage.name: stage.refit for stage in later if stage.refit}
+        refit = [] if goal is None else refit_stages(study, goal, {**matched, **own})
+        return study, [given_stage(given), least_squares, *later, *refit]
 
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
         if "cutoff" not in self.hparams:

@@ -9,6 +9,8 @@ from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.options import check
 from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing, adam_options
+from lightning_modules.stages.formulas import formula_stages, replacing_stages
+from lightning_modules.stages.latent import latent_stages
 from lightning_modules.stages.shooting import shooting_stage
 from lightning_modules.structure.shooting import leaves_misfit
 from lightning_modules.thresholds import (
@@ -25,13 +27,14 @@ class FNODE(FirstOrderModel):
     def __init__(
         self,
         field: str = "default",
-        loss: Literal["squared", "relative"] = "squared",
+        loss: Literal["squared", "relative", "plain"] = "squared",
         hidden: int | None = None,
         angles: list[int] | None = None,
         interpolation: Literal["auto", "hold", "linear", "cubic", "quintic"] = "auto",
         derivative: Literal["fourier", "periodic", "central"] = "fourier",
         cutoff: int | list[int] | None = None,
         order: int | None = None,
+        boundary: str | None = None,
         all_inputs: bool = False,
         augmentations: int = 3,
         threshold: float = 1e-8,
@@ -52,7 +55,8 @@ class FNODE(FirstOrderModel):
 
         Args:
             field: default (sparse polynomial plus network), linear, mlp, or a class path.
-            loss: With relative, each residual is weighed by the size of its sample.
+            loss: With relative, each residual is weighed by the size of its sample. plain is
+                unweighted least squares in the data's units.
             hidden: Time derivatives of each state to add as unmeasured states. Chosen by default.
             angles: The places, from 0, of states that are angles in radians. Chosen by default.
             interpolation: Of sampled controls.
@@ -60,6 +64,7 @@ class FNODE(FirstOrderModel):
             cutoff: The highest mode in time, K. Chosen for each channel by default. A list gives
                 one for ODEs and one for each number of space axes.
             order: The highest spatial derivative. By default 4, or 2 in three dimensions.
+            boundary: What holds at the ends of a field's axes. Found from the data by default.
             all_inputs: As published, show a PDE's network every derivative and match every mode.
             augmentations: The most times that Algorithm 1 doubles the samples.
             threshold: The validation score, a share of the variance, that ends the fit.
@@ -102,12 +107,13 @@ class FNODE(FirstOrderModel):
             few = 0 < len(now.best.parameters.vector) <= MOST_SHOT_TERMS
             return few and now.study.roughness > NOISY
 
-        polynomial = shooting_stage(study, "shooting", wanted=inexact)
+        stages = [shooting_stage(study, "shooting", wanted=inexact)]
+        stages += [*formula_stages(study), *latent_stages(study)]
         if not study.has_network:
-            return [polynomial]
+            return stages
         if study.structure.noisy and self.hparams["finish"]:
-            return [polynomial, self._network_in_noise(study)]
-        return [polynomial, *self._network_stages(study)]
+            return [*stages, self._network_in_noise(study), *replacing_stages(study)]
+        return [*stages, *self._network_stages(study), *replacing_stages(study)]
 
     def _network_in_noise(self, study: OrdinaryStudy) -> Stage:
         """Derivatives of noisy samples would mislead a network, so it learns by shooting alone."""
@@ -117,7 +123,7 @@ class FNODE(FirstOrderModel):
             return now.best if now.best.networks else study.with_network(now.best, gain)
 
         def wanted(now: Standing) -> bool:
-            return _enough_for_network(study) and leaves_misfit(now.study, now.best)
+            return _room_for_network(now) and leaves_misfit(now.study, now.best)
 
         return shooting_stage(study, "network shooting", True, wanted=wanted, begin=begin)
 
@@ -126,10 +132,10 @@ class FNODE(FirstOrderModel):
 
         def needed(now: Standing) -> bool:
             wrong = now.best_score.error > goal and now.best_score.whiteness < WHITE
-            return not study.has_terms or (wrong and _enough_for_network(study))
+            return not study.has_terms or (wrong and _room_for_network(now))
 
         def unfinished(now: Standing) -> bool:
-            return bool(now.model.networks) and now.best_score.error > goal
+            return bool(now.model.networks) and _on_library(now) and now.best_score.error > goal
 
         def before_shooting(now: Standing) -> Model:
             """A network that the derivatives have misled starts afresh beside the polynomial."""
@@ -168,5 +174,12 @@ class FNODE(FirstOrderModel):
         return [adam, second, finish]
 
 
-def _enough_for_network(study: OrdinaryStudy) -> bool:
-    return study.targets().rates.numel() >= FEWEST_FOR_NETWORK
+def _on_library(now: Standing) -> bool:
+    """Whether the best model has the inputs and outputs that derivatives were estimated for."""
+    own, blank = now.best.system, now.study.library.blank.system
+    return (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
+
+
+def _room_for_network(now: Standing) -> bool:
+    enough = now.study.targets().rates.numel() >= FEWEST_FOR_NETWORK
+    return enough and _on_library(now) and not now.best.system.jumps

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.expressions import (
     TIME,
     ZERO,
@@ -18,7 +19,7 @@ from lightning_modules.fields.library import waves
 from lightning_modules.fields.networks import BUILT_IN, Network, from_tensors
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.plain import to_plain
-from lightning_modules.fields.system import Domain, Model, System, Term
+from lightning_modules.fields.system import Model, System, Term
 from lightning_modules.fitting.fractional import with_direct, with_orders
 from lightning_modules.fitting.study import Structure
 

@@ -17,7 +17,7 @@ class NeuralODE(FirstOrderModel):
     def __init__(
         self,
         field: str = "default",
-        loss: Literal["squared", "relative"] = "squared",
+        loss: Literal["squared", "relative", "plain"] = "squared",
         hidden: int | None = 0,
         angles: list[int] | None = None,
         interpolation: Literal["auto", "hold", "linear", "cubic", "quintic"] = "auto",
@@ -38,7 +38,8 @@ class NeuralODE(FirstOrderModel):
 
         Args:
             field: default (sparse polynomial plus network), linear, mlp, or a class path.
-            loss: With relative, each residual is weighed by the size of its sample.
+            loss: With relative, each residual is weighed by the size of its sample. plain is
+                unweighted least squares in the data's units.
             hidden: Time derivatives of each state to add as unmeasured states. null chooses.
             angles: The places, from 0, of states that are angles in radians. Chosen by default.
             interpolation: Of sampled controls.

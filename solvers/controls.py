@@ -246,6 +246,29 @@ class SampledControl(Control):
         return torch.from_numpy(powers)
 
 
+@dataclass(frozen=True)
+class DelayedControl(Control):
+    """Further channels behind those of `own`: its `sources`, as they were `lags` earlier."""
+
+    own: Control
+    sources: tuple[int, ...]
+    lags: tuple[float, ...]
+
+    def __call__(self, t: Tensor) -> Tensor:
+        pairs = zip(self.sources, self.lags, strict=True)
+        earlier = (self.own((t - lag).clamp(min=0))[..., k, None] for k, lag in pairs)
+        return torch.cat([self.own(t), *earlier], -1)
+
+    def take(self, rows: Tensor) -> Self:
+        return replace(self, own=self.own.take(rows))
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, own=self.own.to(device))
+
+    def jumps(self, t: Tensor) -> Tensor:
+        return self.own.jumps(t)
+
+
 def from_samples(times: Tensor, values: Tensor, lengths: Tensor) -> Control:
     """The control through `values`, stored in its most compact form."""
     if values.shape[-1] == 0:

@@ -28,6 +28,15 @@ class Expr(NamedTuple):
         other = _wrapped(other)
         return other if self == ONE else self if other == ONE else Expr("mul", (self, other))
 
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return self if _wrapped(other) == ONE else Expr("div", (self, _wrapped(other)))
+
+    def __pow__(self, other: "Expr | float") -> "Expr":
+        return self if _wrapped(other) == ONE else Expr("pow", (self, _wrapped(other)))
+
+    def __neg__(self) -> "Expr":
+        return number(-self.value) if self.op == "number" else number(-1) * self
+
 
 def number(value: float) -> Expr:
     return Expr("number", value=float(value))
@@ -47,6 +56,11 @@ def state(index: int) -> Expr:
 
 def control(index: int) -> Expr:
     return Expr("control", value=index)
+
+
+def delayed(index: int) -> Expr:
+    """One of the system's `delays`."""
+    return Expr("delayed", value=index)
 
 
 def output(index: int) -> Expr:

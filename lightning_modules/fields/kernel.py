@@ -10,10 +10,10 @@ from torch.func import jacrev, vmap
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.expressions import ONE, Expr, operands
 from lightning_modules.fields.networks import Network
-from lightning_modules.fields.system import Model
+from lightning_modules.fields.system import Model, System
 from solvers.compiled.tape import Program, Tape
 
-Part = Literal["rates", "outputs"]
+Part = Literal["rates", "outputs", "origins", "lags"]
 
 
 def compiles(model: Model) -> bool:
@@ -35,9 +35,12 @@ def check(model: Model) -> None:
     outputs = {len(part) for part in (system.measured, system.outputs, system.output_spread)}
     if len(lengths) > 1 or len(outputs) > 1 or len(system.orders) not in {0, 1, *lengths}:
         raise ValueError("the system's parts differ in length")
+    if any(not 0 <= delay.control < len(system.controls) for delay in system.delays):
+        raise ValueError("a delayed control is not among the controls")
     if compiles(model):
         program(model, "rates")
-    program(model, "outputs")
+    for part in ("outputs", "origins", "lags"):
+        program(model, part)
 
 
 def _record(model: Model, part: Part) -> Tape:
@@ -69,9 +72,22 @@ def _record(model: Model, part: Part) -> Tape:
         first, second = expr.args if expr.op == "mul" else (ONE, expr)
         return record(first), record(second)
 
-    sums = system.summands() if part == "rates" else [[expr] for expr in system.outputs]
+    sums = _sums(system, part)
     tape.close([[pair(e) for each in parts for e in operands(each, "add")] for parts in sums])
     return tape
+
+
+def _sums(system: System, part: Part) -> list[list[Expr]]:
+    """A system that jumps has a second result for each state, after all of the rates."""
+    if part == "rates":
+        return system.summands() + [[jump] for jump in system.increments() if system.jumps]
+    if part == "origins":
+        return [[expr] for expr in system.origins()]
+    return [[expr] for expr in (system.outputs if part == "outputs" else _lags(system))]
+
+
+def _lags(system: System) -> list[Expr]:
+    return [delay.lag for delay in system.delays]
 
 
 def _network(tape: Tape, network: Network, args: list[int], weights: range) -> list[int]:
@@ -98,10 +114,12 @@ def jacobians(
     The table may leave out inputs at its end that the model does not use.
     """
     vector, count = model.parameters.vector, len(model.system.states)
-    if part == "outputs" or compiles(model):
+    if part != "rates" or compiles(model):
         from solvers.compiled import interpreter
 
-        return interpreter.jacobians(program(model, part), inputs, len(vector))
+        tape = program(model, part)
+        tape = tape._replace(results=count) if part == "rates" else tape
+        return interpreter.jacobians(tape, inputs, len(vector))
 
     def rates(unknowns: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
         evaluator = Evaluator.of_vector(model, unknowns[:-count])

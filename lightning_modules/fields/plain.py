@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.expressions import Expr
 from lightning_modules.fields.networks import Network
 from lightning_modules.fields.parameters import Block, Parameters
-from lightning_modules.fields.system import Domain, Model, System, Term
+from lightning_modules.fields.system import Delay, Model, System, Term
 
 
 def _tuples(value: Any) -> Any:
@@ -37,9 +38,10 @@ def _expr(plain: Any) -> Expr:
 def from_plain(plain: dict[str, Any]) -> Model:
     system = {name: _tuples(value) for name, value in plain["system"].items()}
     system |= {name: tuple(map(_expr, system[name])) for name in ("rates", "outputs", "orders")}
-    system["terms"] = tuple(Term(rate, _expr(expr)) for rate, expr in system["terms"])
+    for name, kind in {"terms": Term, "starts": Term, "jumps": Term, "delays": Delay}.items():
+        system[name] = tuple(kind(place, _expr(expr)) for place, expr in system[name])
     system["networks"] = tuple(Network(*network) for network in system["networks"])
-    system["domain"] = system["domain"] and Domain(*system["domain"])
+    system["domain"] = system["domain"] and Domain.restored(system["domain"])
     blocks = {
         name: Block.of(**{key: part.cpu().numpy() for key, part in block.items()})
         for name, block in plain["parameters"].items()

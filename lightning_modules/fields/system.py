@@ -7,22 +7,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.expressions import (
     TIME,
+    ZERO,
     Expr,
+    call,
     control,
+    delayed,
     net,
     nodes,
     parameter,
-    slope,
     state,
+    substituted,
 )
 from lightning_modules.fields.networks import Network
 from lightning_modules.fields.parameters import Block, Parameters
-from solvers.spectral.space import operators
 
 # The blocks of the terms' coefficients, of a fractional system's orders, and of its direct term.
 TERMS, ORDER, DIRECT = "terms", "order", "direct"
+# The block of the parameters that a user has named.
+NAMED = "named"
 
 
 class Term(NamedTuple):
@@ -32,14 +37,11 @@ class Term(NamedTuple):
     expr: Expr
 
 
-class Domain(NamedTuple):
-    """A periodic one. `band` is the highest mode in a derivative, and `modes` in a roll-out."""
+class Delay(NamedTuple):
+    """This control as it was `lag` earlier, which is an expression of parameters alone."""
 
-    axes: tuple[str, ...]
-    periods: tuple[float, ...]
-    band: tuple[int, ...]
-    modes: tuple[int, ...]
-    order: int  # of the highest derivative
+    control: int
+    lag: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,13 @@ class System:
         degree: Of the interpolation of sampled controls.
         orders: None for α = 1, or one for all states, or one for each.
         time_unit: Of a fractional system's rates, so that their size hardly depends on α.
+        starts: Each sets its state at a trajectory's origin, in place of a fitted value.
+        jumps: Each adds to its state at the samples where a control in it is not zero. What is
+            measured there, or given as a start, is the state after the jump.
+        start_prior: A matrix, whose product with a fitted start less `centre` gives further
+            weighted residuals. Its square is their variance over the states' covariance.
+        names: Of the parameters in the block `NAMED`.
+        statements: As the user wrote them, if the system was written.
     """
 
     states: tuple[str, ...]
@@ -68,16 +77,32 @@ class System:
     orders: tuple[Expr, ...] = ()
     time_unit: float = 1.0
     domain: Domain | None = None
+    delays: tuple[Delay, ...] = ()
+    starts: tuple[Term, ...] = ()
+    jumps: tuple[Term, ...] = ()
+    start_prior: tuple[tuple[float, ...], ...] = ()
+    names: tuple[str, ...] = ()
+    statements: tuple[str, ...] = ()
     # What has been compiled from it. A changed system starts with none.
     compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def inputs(self) -> tuple[Expr, ...]:
         """The leaves that a table of inputs has a column for, in its order."""
-        count = len(self.states)
-        every = operators(len(self.domain.axes), self.domain.order) if self.domain else []
-        slopes = (slope(k, operator) for operator in every for k in range(count))
-        return (*map(state, range(count)), *map(control, range(len(self.controls))), TIME, *slopes)
+        states, controls = len(self.states), len(self.controls)
+        return (
+            *map(state, range(states)),
+            *map(control, range(controls)),
+            *map(delayed, range(len(self.delays))),
+            TIME,
+            *(self.domain.slopes(states, controls) if self.domain else ()),
+        )
+
+    @cached_property
+    def parts(self) -> tuple[Expr, ...]:
+        """Every distinct part of its expressions, but for the terms' coefficients."""
+        attached = (expr for _, expr in (*self.terms, *self.delays, *self.starts, *self.jumps))
+        return tuple(nodes([*self.rates, *self.outputs, *self.orders, *attached]))
 
     @cached_property
     def measures_states(self) -> bool:
@@ -99,6 +124,20 @@ class System:
             parts[term.rate].append(parameter(TERMS, index) * term.expr)
         return parts
 
+    def increments(self) -> list[Expr]:
+        """For each state, what its jumps add at a sample."""
+        total = [ZERO] * len(self.states)
+        for place, expr in self.jumps:
+            doses = (call("abs", leaf) for leaf in nodes([expr]) if leaf.op == "control")
+            total[place] += call("sign", sum(doses, ZERO)) * expr
+        return total
+
+    def origins(self) -> list[Expr]:
+        """Each state at the origin, in terms of the starts that are fitted or given."""
+        written = {state(place): expr for place, expr in self.starts}
+        pairs = zip(self.inputs, self.increments(), strict=False)
+        return [substituted(x + jump, written) if x in written else x for x, jump in pairs]
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -115,9 +154,7 @@ class Model:
         return [network.name for network in self.system.networks]
 
     def arguments(self, network: str) -> tuple[Expr, ...]:
-        return next(
-            n.args for n in nodes(self.system.rates) if n.op == "net" and n.value == network
-        )
+        return next(n.args for n in self.system.parts if n.op == "net" and n.value == network)
 
     def where(self, **changes: Any) -> "Model":
         """With these of the system's attributes."""
@@ -138,6 +175,11 @@ class Model:
     def with_terms(self, terms: Mapping[Term, float]) -> "Model":
         """In place of those that it has."""
         return self.where(terms=tuple(terms)).with_block(TERMS, Block.of([*terms.values()]))
+
+    def with_delay(self, control: int, lag: Expr) -> tuple["Model", Expr]:
+        """Also gives the leaf that stands for the delayed control."""
+        delays = self.system.delays
+        return self.where(delays=(*delays, Delay(control, lag))), delayed(len(delays))
 
     def with_network(self, network: Network, weights: Block, args: Sequence[Expr]) -> "Model":
         """With each of its outputs that has a gain added to the rate of that place."""

@@ -66,7 +66,13 @@ class Fit(Generic[R]):
 
     @property
     def penalised(self) -> float:
-        return self.loss + unknowns(self.model).penalty(self.model.parameters.vector)
+        return self._with_starts + unknowns(self.model).penalty(self.model.parameters.vector)
+
+    @property
+    def _with_starts(self) -> float:
+        if not (self.model.system.start_prior and self.starts.size):
+            return self.loss
+        return self.loss + float(np.square(start_errors(self.model, self.starts)[0]).sum())
 
     def normal(self) -> Normal:
         return self.residual.normal(self.model, self.starts)
@@ -92,14 +98,20 @@ class Fit(Generic[R]):
             vector[movable] = values
             latest.append(replace(self, model=self.model.with_vector(vector), starts=starts))
             del latest[:-12]  # more than one step's attempts
-            return latest[-1].loss
+            return latest[-1]._with_starts
 
         def normal_at(values: np.ndarray, starts: np.ndarray) -> Normal:
             return self.residual.normal(model.with_vector(values), starts)
 
-        start = Minimum(model.parameters.vector, self.starts, self.loss, None)
+        start = Minimum(model.parameters.vector, self.starts, self._with_starts, None)
         found = minimise(loss_at, normal_at, unknowns(model), start, iterations, **options)
         return next(fit for fit in (self, *latest) if fit.starts is found.local)
+
+
+def start_errors(model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The residuals of the prior on the starts, and their Jacobian."""
+    matrix = np.array(model.system.start_prior)
+    return (starts - model.system.centre) @ matrix.T, matrix
 
 
 def unknowns(model: Model) -> Unknowns:

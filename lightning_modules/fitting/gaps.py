@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from datamodules.ranks import CPU
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.system import Model
-from lightning_modules.fitting.forecast import HISTORY, forecast, interpolated, residual_of
+from lightning_modules.fitting.forecast import HISTORY, forecast, interpolated
 from lightning_modules.fitting.noise import Noise
-from lightning_modules.fitting.simulation import first_guess, fitted_starts, observed
+from lightning_modules.fitting.simulation import first_guess, fitted_starts, observed, residual_of
 from lightning_modules.flows.ordinary import PATIENT, TIGHTEST, OrdinaryFlow
 
 

@@ -1,4 +1,4 @@
-"""The residual of a simulation against the raw samples, for any flow, and the estimate of starts."""
+"""The residual of any flow's simulation against the raw samples, and the estimate of starts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,17 +9,23 @@ import numpy as np
 import torch
 
 from datamodules import ranks
+from datamodules.trajectories import Trajectories
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.expressions import nodes, operands
 from lightning_modules.fields.system import Model
-from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.fit import Fit, start_errors
 from lightning_modules.fitting.noise import Noise
+from lightning_modules.flows import driving
 from lightning_modules.flows.base import Flow, Rows
+from lightning_modules.thresholds import FEWEST_TO_JUDGE, NOISY_HISTORY
 from solvers import threads
 from solvers.least_squares import Normal
 
 # The fewest values that are worth another process.
 WORTH_DIVIDING = 2**11
+# The share of the samples' step by which a delay is moved, for its sensitivity.
+LAG_NUDGE = 0.01
 F = TypeVar("F", bound=Flow)
 
 
@@ -27,7 +33,8 @@ def observed(model: Model, flow: Flow, states: np.ndarray) -> np.ndarray:
     """The outputs that go with these states."""
     if model.system.measures_states:
         return states[..., : len(model.system.outputs)]
-    return Evaluator(model).outputs(*map(torch.from_numpy, (states, flow.controls()))).numpy()
+    inputs = map(torch.from_numpy, (states, driving.drive(model, flow)))
+    return Evaluator(model).outputs(*inputs).numpy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,23 +65,40 @@ class Simulation(Generic[F]):
 
     @np.errstate(all="ignore")
     def linearised(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The errors as (trajectories, rows), and their Jacobian."""
-        states, slopes = self.flow.sensitivities(
-            model, starts if self.given is None else self.given
-        )
+        """The errors as (trajectories, rows), and their Jacobian. The starts' prior adds rows."""
+        given = starts if self.given is None else self.given
+        states, slopes = self.flow.sensitivities(model, given)
         count = len(model.system.outputs)
         if model.system.measures_states:
             outputs, slopes = states[..., :count], slopes[..., :count, :]
         else:
-            inputs = np.concatenate([states, self.flow.controls()], -1)
+            inputs = np.concatenate([states, driving.drive(model, self.flow)], -1)
             outputs, own = kernel.jacobians(model, inputs.reshape(-1, inputs.shape[-1]), "outputs")
-            own, free = own.reshape(*self.truth.shape, -1), own.shape[-1] - states.shape[-1]
-            slopes = own[..., free:] @ slopes
-            slopes[..., :free] += own[..., :free]
+            slopes = driving.through(own.reshape(*self.truth.shape, -1), slopes)
         slopes = np.ascontiguousarray(slopes)
         slopes *= np.where(self.seen, self.weights, 0)[..., None]
+        for place in driving.lagging(model) if model.system.delays else ():
+            slopes[..., place] = self._by_difference(model, starts, place)
         errors = self.weighed(outputs.reshape(self.truth.shape)).reshape(len(starts), -1)
-        return errors, slopes.reshape(*errors.shape, -1)
+        slopes = slopes.reshape(*errors.shape, -1)
+        if not (model.system.start_prior and starts.size):
+            return errors, slopes
+        misses, matrix = start_errors(model, starts)
+        rows = np.zeros((*misses.shape, slopes.shape[-1]))
+        rows[..., -starts.shape[1] :] = matrix
+        return np.concatenate([errors, misses], 1), np.concatenate([slopes, rows], 1)
+
+    def _by_difference(self, model: Model, starts: np.ndarray, place: int) -> np.ndarray:
+        """In a delay's parameter, which moves the times at which the solver's steps end."""
+        times, vector = np.asarray(self.flow.times), model.parameters.vector
+        step = np.ptp(times, axis=1).max() / times.shape[1]
+        reach = abs(kernel.jacobians(model, np.zeros((1, 0)), "lags")[1][0, :, place]).max()
+        move = np.zeros_like(vector)
+        move[place] = LAG_NUDGE * step / reach if step * reach > 0 else 1e-8
+        after, before = (
+            self.own_errors(model.with_vector(vector + way * move), starts) for way in (1, -1)
+        )
+        return (after - before) / (2 * move[place])
 
     def _shares(self) -> list[slice]:
         fewest = -(-WORTH_DIVIDING // self.truth[0].size)
@@ -108,6 +132,19 @@ class Simulation(Generic[F]):
         return Normal.joined(ranks.divided(share, self._shares()))
 
 
+def residual_of(model: Model, flow: Flow, data: Trajectories) -> Simulation:
+    truth = data.states.double().numpy()
+    return Simulation(
+        flow, truth, np.broadcast_to(1 / np.array(model.system.output_spread), truth.shape)
+    )
+
+
+def looks_like_noise(errors: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """For each trajectory. A fit averages noise out, but the samples know better than a misfit."""
+    enough = seen.any(-1).sum(1) > FEWEST_TO_JUDGE
+    return enough & (Noise.of(errors, seen, keep=0).whiteness >= NOISY_HISTORY)
+
+
 def tuned(fit: Fit[Simulation[F]]) -> Fit[Simulation[F]]:
     """With a flow that is accurate enough for it."""
     flow = fit.residual.flow.tuned(fit.model, fit.starts, math.sqrt(fit.mean))
@@ -133,7 +170,10 @@ def first_guess(model: Model, truth: np.ndarray) -> np.ndarray:
     """Each measured state's first value, and the centre of training for all else."""
     first = np.take_along_axis(truth, np.isfinite(truth).argmax(1)[:, None], 1)[:, 0]
     starts = np.tile(model.system.centre, (len(truth), 1))
-    np.copyto(starts[:, : truth.shape[-1]], first, where=np.isfinite(first))
+    for column, expr in zip(first.T, model.system.outputs, strict=True):
+        shown = [leaf for leaf in nodes([expr]) if leaf.op == "state"]
+        if len(shown) == 1 and shown[0] in operands(expr, "add"):
+            np.copyto(starts[:, shown[0].value], column, where=np.isfinite(column))
     return starts
 
 

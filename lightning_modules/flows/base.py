@@ -3,14 +3,23 @@
 from typing import Protocol, Self
 
 import numpy as np
+from torch import Tensor
 
 from lightning_modules.fields.system import Model
+from solvers.controls import Control
 
 Rows = np.ndarray | slice
 
 
 class Flow(Protocol):
     """Is made for the times and controls of some trajectories, and solves any model under them."""
+
+    @property
+    def times(self) -> np.ndarray | Tensor:
+        """Of the samples, as (trajectories, samples)."""
+
+    @property
+    def control(self) -> Control: ...
 
     @property
     def block(self) -> int:

@@ -1,4 +1,4 @@
-"""What the schedule asks of a stage, and the two kinds of stage. Values go in, and values come out."""
+"""What the schedule asks of a stage, and its two kinds. Values go in, and values come out."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,6 +44,7 @@ class Stage:
     patience: Epochs without a better score after which the stage ends.
     goal: A score at which it ends.
     augmented: Its targets gain from Algorithm 1, after which it runs again.
+        refit: How the refit on all data treats a model that this stage has given.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Stage:
     patience: float = math.inf
     goal: float = 0.0
     augmented: bool = False
+    refit: Callable[[Standing], tuple[Model, float]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +105,9 @@ def given_stage(given: Model | None) -> Stage:
     def solve(now: Standing) -> tuple[Model, float]:
         assert given is not None
         own = now.study.library.blank.system
-        names = ("states", "controls", "measured", "centre", "spread", "output_spread", "domain")
+        names = ["controls", "measured", "output_spread", "domain"]
+        if (given.system.outputs, len(given.system.states)) == (own.outputs, len(own.states)):
+            names += ["states", "centre", "spread"]
         return given.where(**{name: getattr(own, name) for name in names}), math.nan
 
     return SolveStage(name="given model", solve=solve, wanted=lambda now: given is not None)

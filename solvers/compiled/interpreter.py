@@ -17,14 +17,20 @@ NEWTON_ITERATIONS = 30
 @inlined
 def pointing(p: Program) -> Program:
     """With pointers for its arrays, which are cheaper to pass and to index."""
+    return for_results(p, 0, p.results)
+
+
+@inlined
+def for_results(p: Program, first: int, count: int) -> Program:
+    """As `pointing`, for some of the results alone."""
     return Program(
         p.states,
-        p.results,
+        count,
         p.length,
         p.size,
         at(p.code, 0),
         at(p.layers, 0),
-        at(p.ends, 0),
+        at(p.ends, 4 * first),
         at(p.products, 0),
         at(p.sweep, 0),
         at(p.runs, 0),
@@ -167,7 +173,7 @@ def differentiate(
     width: int,
     parameters: bool,
 ) -> None:
-    """Add to `out` the results' Jacobian in the states times `slopes`, and that in the `parameters`.
+    """Add to `out` the Jacobian in the states times `slopes`, and that in the `parameters`.
 
     Both matrices have rows of `width`. `r` has been evaluated. `adjoint` is zero wherever it will
     be read, before and after.

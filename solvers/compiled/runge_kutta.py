@@ -16,8 +16,8 @@ from solvers.compiled.interpreter import (
     differentiate,
     effort,
     evaluate,
+    for_results,
     newton_room,
-    pointing,
     solve_implicit,
 )
 from solvers.compiled.methods import METHODS, STAGES
@@ -33,13 +33,20 @@ STIFF_STEPS = 12
 
 
 class Course(NamedTuple):
-    """`scale` is (2, states): each state's centre and spread, against which errors are measured."""
+    """Attributes:
+    scale: (2, states): each state's centre and spread, against which errors are measured.
+    lags: Of further controls after those of `pieces`, which repeat its channels `sources`.
+    dosed: The samples at which the states jump, by the results that follow the rates.
+    """
 
     times: np.ndarray
     pieces: Pieces
     scale: np.ndarray
     tolerance: float
     most_steps: int
+    sources: np.ndarray = np.zeros(0, np.int64)
+    lags: np.ndarray = np.zeros(0)
+    dosed: np.ndarray = np.zeros((0, 0), bool)
 
 
 class _Room(NamedTuple):
@@ -54,6 +61,8 @@ class _Room(NamedTuple):
     weights: Any  # of the earlier stages
     vectors: Any  # the implicit equation's base, weight and allowed error; and zeros
     newton: Any
+    elapsed: Any  # for each control, since its piece began
+    places: Any  # for each control, its next knot and the place of its coefficients
 
 
 class _Drive(NamedTuple):
@@ -63,17 +72,19 @@ class _Drive(NamedTuple):
     stride: int
     powers: int
     channels: int
-    elapsed: float
+    elapsed: Any
+    places: Any
     time: float
 
 
 @inlined
 def _set_drive(inputs: Pointer, drive: _Drive, since: float) -> None:
-    elapsed = max(0.0, drive.elapsed + since)
     for channel in range(drive.channels):
+        elapsed = max(0.0, drive.elapsed[channel] + since)
+        table = at(drive.coefficients, drive.places[2 * channel + 1])
         value = 0.0
         for power in range(drive.powers):
-            value = value * elapsed + drive.coefficients[power * drive.stride + channel]
+            value = value * elapsed + table[power * drive.stride]
         inputs[channel] = value
     inputs[drive.channels] = drive.time + since
 
@@ -158,29 +169,68 @@ def _stiffness(
     return h * math.sqrt(top / bottom)
 
 
+@inlined
+def _enter(room: _Room, course: Course, row: int, time: float) -> tuple[_Drive, float]:
+    """The controls from this time on, and the next time at which one of them has a knot."""
+    pieces, end = course.pieces, math.inf
+    powers, rows, count, given = pieces.coefficients.shape
+    own, channels = pieces.rows[row], given + len(course.lags)
+    knots, length = at(pieces.knots, own * count), pieces.lengths[own]
+    for channel in range(channels):
+        lag = course.lags[channel - given] if channel >= given else 0.0
+        source = course.sources[channel - given] if channel >= given else channel
+        piece = room.places[2 * channel]
+        if piece < 0:
+            piece = max(0, np.searchsorted(pieces.knots[own, :length], time - lag) - 1)
+        while piece < length and knots[piece] + lag <= time:
+            piece += 1
+        if piece < length:
+            end = min(end, knots[piece] + lag)
+        place = max(0, piece - 1)
+        room.places[2 * channel] = piece
+        room.places[2 * channel + 1] = (own * count + place) * given + source
+        room.elapsed[channel] = time - (knots[place] + lag)
+    table, stride = at(pieces.coefficients, 0), rows * count * given
+    return _Drive(table, stride, powers, channels, room.elapsed, room.places, time), end
+
+
+@function
+def _jump(jumps: Program, room: _Room, course: Course, row: int, time: float, width: int) -> None:
+    n, y = jumps.states, room.registers
+    _set_drive(at(y, n), _enter(room, course, row, time)[0], 0.0)
+    evaluate(jumps, y, room.rates)
+    clear(room.pushes, n * width)
+    differentiate(jumps, y, room.adjoint, room.slopes, room.pushes, width, width > 0)
+    for i in range(n):
+        y[i] += room.rates[i]
+    for k in range(n * width):
+        room.slopes[k] += room.pushes[k]
+
+
 @function
 def _follow(
-    p: Program, room: _Room, course: Course, row: int, states: Pointer, slopes: Pointer, width: int
+    program: Program,
+    room: _Room,
+    course: Course,
+    row: int,
+    states: Pointer,
+    slopes: Pointer,
+    width: int,
 ) -> None:
     """One trajectory, from the first of its `states` and `slopes`. A failure ends it early."""
-    n, y, pieces, samples = p.states, room.registers, course.pieces, course.times.shape[1]
-    powers, rows, count, channels = pieces.coefficients.shape
-    times, own = at(course.times, row * samples), pieces.rows[row]
-    knots, scale = at(pieces.knots, own * count), at(room.vectors, 4 * n)
+    n, y, samples = program.states, room.registers, course.times.shape[1]
+    p, times = for_results(program, 0, n), at(course.times, row * samples)
+    scale = at(room.vectors, 4 * n)
+    channels = course.pieces.coefficients.shape[3] + len(course.lags)
     copy(y, states, n)
     copy(room.slopes, slopes, n * width)
+    for channel in range(channels):
+        room.places[2 * channel] = -1
     time, h, steps, implicit, limited, fresh = times[0], math.inf, 0, False, 0, True
-    piece = np.searchsorted(pieces.knots[own, : pieces.lengths[own]], time, "right")
     for sample in range(1, samples):
         while time < times[sample]:
-            while piece < pieces.lengths[own] and knots[piece] <= time:
-                piece += 1
-            end = min(times[sample], knots[piece]) if piece < pieces.lengths[own] else times[sample]
-            place = max(0, piece - 1)
-            table = at(pieces.coefficients, (own * count + place) * channels)
-            drive = _Drive(
-                table, rows * count * channels, powers, channels, time - knots[place], time
-            )
+            drive, end = _enter(room, course, row, time)
+            end = min(end, times[sample])
             # The last stage of one step is the first of the next, unless a control has jumped.
             before = at(y, p.size + n)
             copy(before, at(y, n), channels)
@@ -217,6 +267,9 @@ def _follow(
                 copy(room.rates, at(room.rates, last * n), n)
                 since, fresh = span if step == left else since + step, False
             time = end
+        if len(course.dosed) and course.dosed[row, sample] and time > times[sample - 1]:
+            _jump(for_results(program, n, n), room, course, row, time, width)
+            fresh = True
         copy(at(states, sample * n), y, n)
         copy(at(slopes, sample * n * width), room.slopes, n * width)
 
@@ -236,6 +289,8 @@ def _roll_out(
         at(m.weights, 0),
         at(m.vectors, 0),
         at(m.newton, 0),
+        at(m.elapsed, 0),
+        at(m.places, 0),
     )
     for row in range(first, len(states), stride):
         place, total = row * samples * n, 0.0
@@ -244,7 +299,7 @@ def _roll_out(
         if total == 0:
             clear(room.adjoint, program.size)
             own = at(slopes, place * width)
-            _follow(pointing(program), room, course, row, at(states, place), own, width)
+            _follow(program, room, course, row, at(states, place), own, width)
 
 
 def roll_out(
@@ -256,13 +311,15 @@ def roll_out(
     """
     n, shape = p.states, course.times.shape
     width = 0 if free is None else free + n
+    channels = course.pieces.coefficients.shape[3] + len(course.lags)
     states, slopes = np.full((*shape, n), math.nan), np.zeros((*shape, n, width))
     states[:, 0], slopes[:, 0] = starts, np.eye(n, width, free or 0)
 
     def work(first: int, stride: int) -> None:
         sizes = (STAGES * n, STAGES * n * width, STAGES * n * (n + 1), 3 * n * width, STAGES, 5 * n)
         parts = (np.tile(p.registers, STAGES), adjoints(p), *map(np.zeros, sizes), newton_room(n))
-        _roll_out(p, course, states, slopes, _Room(*parts), first, stride)
+        room = _Room(*parts, np.zeros(channels), np.zeros(2 * channels, np.int64))  # type: ignore[call-arg]
+        _roll_out(p, course, states, slopes, room, first, stride)
 
     strided(work, len(starts), STAGES * (course.times.size * effort(p) + slopes.size))
     return states, slopes

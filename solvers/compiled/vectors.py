@@ -1,4 +1,4 @@
-"""Short vectors behind pointers. On arrays, slicing and loop set-up would cost more than the sums."""
+"""Short vectors behind pointers. On arrays, slicing and loop set-up cost more than the sums."""
 
 import math
 from functools import partial
@@ -57,7 +57,7 @@ def _sums(width: int) -> Any:
 
 
 def _tanhs(width: int) -> Any:
-    """tanh in place, from expm1 by its series and five doublings. The library's is not vectorised."""
+    """tanh in place, from expm1 by its series and five doublings. libm's is not vectorised."""
 
     @intrinsic
     def lanes(_: Any, values: Any) -> Any:
