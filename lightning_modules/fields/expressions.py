@@ -69,7 +69,7 @@ def output(index: int) -> Expr:
 
 
 def slope(index: int, operator: Operator) -> Expr:
-    """A spatial derivative of a state."""
+    """A spatial derivative of a state, or of a control if `index` counts on past the states."""
     return Expr("slope", value=(index, *operator))
 
 

@@ -39,7 +39,7 @@ def drive(model: Model, flow: Flow) -> np.ndarray:
         return flow.controls()
     times = torch.as_tensor(flow.times)
     values = with_delays(model, flow.control)(times)
-    clock = (times / system.time_unit).view(*times.shape, *[1] * (values.ndim - 2))
+    clock = times.reshape(*times.shape, *[1] * (values.ndim - 2))
     return torch.cat([values, clock.expand(*values.shape[:-1], 1)], -1).numpy()
 
 

@@ -251,13 +251,12 @@ def test_splits_are_by_trajectory_where_there_are_several_and_else_by_time(saved
         range(0, 1000, 100)
     )
     single = FileData(str(saved(joined("run,t,x", *rows[:100]))), **options)
-    parts = [*single.splits, *single.test_sets()]
-    assert [(int(p.context), int(p.lengths)) for p in parts] == [
-        (0, 50),
-        (50, 80),
-        (0, 80),
-        (80, 100),
-    ]
+    train, validation, whole, held_out = single.splits
+    (test,) = single.test_sets()
+    assert (int(whole.lengths), int(test.context), int(test.lengths)) == (80, 80, 100)
+    assert held_out.view(4, 20).sum(1).tolist() == [7, 8, 7, 8]
+    assert train.mask[..., 0].equal(~held_out)
+    assert (validation.mask[..., 0] & (validation.index >= validation.context)).equal(held_out)
 
 
 @given(
