@@ -1,0 +1,110 @@
+"""Proposes what acts inside the rates of latent states: sparse terms, or a small network."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_modules.fields import kernel
+from lightning_modules.fields.expressions import Expr, call, nodes, parameter, state, substituted
+from lightning_modules.fields.library import monomials
+from lightning_modules.fields.networks import Network, initialised
+from lightning_modules.fields.parameters import Block
+from lightning_modules.fields.system import Model, Term
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.record import Record, polished, states_of
+from lightning_modules.fitting.simulation import Simulation
+from lightning_modules.flows.driving import drive
+from lightning_modules.structure.linear import Judged, judged, sparse
+from lightning_modules.structure.orders import STEPS
+from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
+
+# Dry friction is tanh(v / slip). The slip is first this share of v's spread, and at least the next.
+SLIP, FIRST_SLIP, LEAST_SLIP = "slip", 0.05, 1e-3
+# A network's tanh units, its fits from random starts, and the rounds of each.
+UNITS, STARTS, ROUNDS = 5, 5, 3
+# The prior's precision on a network's weights, in units of the errors' variance.
+RIDGE = 1.0
+
+
+def _table(fit: Fit[Simulation]) -> np.ndarray:
+    """The model's inputs along its simulation."""
+    seen = fit.residual.seen.any(-1)
+    return np.column_stack([states_of(fit), drive(fit.model, fit.residual.flow)[seen]])
+
+
+def _arguments(fit: Fit[Simulation], record: Record) -> list[Expr]:
+    """The states and the controls that reach the rates, but for a state that is an integral.
+
+    That one drifts out of its range in a long run, where any function of it is a guess.
+    """
+    system = fit.model.system
+    used = set(nodes(term.expr for term in system.terms))
+    controls = [leaf for leaf in system.inputs if leaf.op in ("control", "delayed") and leaf in used]
+    count = len(system.states)
+    matrix = kernel.jacobians(fit.model.held(), _table(fit)[:1])[1][0]
+    spread = np.array(system.spread)
+    poles, modes = np.linalg.eig(matrix * spread / spread[:, None])
+    drifting = {int(abs(mode).argmax()) for mode in modes.T[abs(poles) * record.span < DRIFT]}
+    return [*(state(k) for k in range(count) if k not in drifting), *controls]
+
+
+# A mode that decays by less than this share over a window counts as an integral.
+DRIFT = 0.5
+
+
+def with_terms(base: Judged, record: Record) -> Judged:
+    """With powers and products of the states and controls, dry friction, or quadratic drag."""
+    fit = base.fit.of(base.trial.model)
+    system, leaves = fit.model.system, _arguments(fit, record)
+    offsets = {e.args[0]: e for _, e in system.terms if e.op == "sub"}
+    factors = [offsets.get(leaf, leaf) for leaf in leaves]
+    rubbing = {
+        call("tanh", leaf / (FIRST_SLIP * system.spread[leaf.value])): leaf
+        for leaf in leaves
+        if leaf.op == "state" and abs(system.centre[leaf.value]) < system.spread[leaf.value]
+    }
+    own = [Term(v.value, e) for rub, v in rubbing.items() for e in (rub, v * call("abs", v))]
+    room = MOST_CANDIDATES // 2 // len(system.states)
+    degrees = (k for k in range(USUAL_DEGREE, 1, -1) if math.comb(len(factors) + k, k) <= room)
+    powers = [e for x in factors for e in (x * x, x * x * x)]
+    exprs = dict.fromkeys([*monomials(factors, next(degrees, 1)), *powers])
+    offered = [*own, *(Term(rate, e) for rate in range(len(system.states)) for e in exprs)]
+    found = sparse(base, record, offered, linear=False)
+    chosen = [term.expr for term in found.fit.model.terms if term.expr in rubbing]
+    if not chosen:
+        return found
+    model = _with_slips(found.trial.model, {expr: rubbing[expr] for expr in chosen})
+    sharper = judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record)
+    return sparse(sharper, record, [], linear=False)
+
+
+def _with_slips(model: Model, rubbing: dict[Expr, Expr]) -> Model:
+    """With a parameter for the width of each of these terms."""
+    changes = {e: call("tanh", v / parameter(SLIP, k)) for k, (e, v) in enumerate(rubbing.items())}
+    terms = tuple(Term(rate, substituted(expr, changes)) for rate, expr in model.system.terms)
+    spreads = np.array([model.system.spread[leaf.value] for leaf in rubbing.values()])
+    block = Block.of(FIRST_SLIP * spreads, low=LEAST_SLIP * spreads)
+    return model.where(terms=terms).with_block(SLIP, block)
+
+
+def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
+    """With a network that adds to every rate, and at first adds nothing."""
+    fit = base.fit.of(base.trial.model)
+    system, table, leaves = fit.model.system, _table(fit), _arguments(fit, record)
+    values = table[:, [system.inputs.index(leaf) for leaf in leaves]]
+    rates = kernel.jacobians(fit.model.held(), table)[0]
+    spread = values.std(0)
+    scaling = (values.mean(0), np.where(spread > 0, spread, 1), rates.std(0))
+    sizes = (len(leaves), UNITS, len(system.states))
+    network = Network("network", "tanh", sizes, *(tuple(part.tolist()) for part in scaling))
+    fit = replace(fit, model=fit.model.with_network(*initialised(network, seed), leaves))
+    for _ in range(ROUNDS):
+        fit = trained(fit)
+    return fit
+
+
+def trained(fit: Fit[Simulation], steps: int = STEPS) -> Fit[Simulation]:
+    """The most probable weights, under a prior about zero."""
+    model = fit.model.changed("network", centre=0.0, precision=RIDGE * fit.mean * fit.count / fit.noise.effective / 10)
+    return polished(fit.of(model), steps)

@@ -1,0 +1,250 @@
+"""The best linear model: of the measured states alone, or with latent ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lightning_modules.fields import kernel
+from lightning_modules.fields.expressions import ONE, ZERO, Expr, control, parameter, state
+from lightning_modules.fields.parameters import Block
+from lightning_modules.fields.system import Model, System, Term
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.judge import Trial
+from lightning_modules.fitting.metrics import score_of
+from lightning_modules.fitting.record import Record, calibrated, polished
+from lightning_modules.fitting.simulation import Simulation
+from lightning_modules.fitting.study import Study
+from lightning_modules.flows.driving import with_delays
+from lightning_modules.structure import orders
+from lightning_modules.structure.chains import DOSES, LAGS, Chain, Plant
+from lightning_modules.structure.orders import STEPS, Fitted
+from lightning_modules.structure.terms import reselected
+from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
+
+# The most states of all outputs together. Each output gets an equal share, and needs two.
+MOST_STATES = 20
+# The share by which dropping or adding terms may raise the held-out error.
+HARMLESS = 0.02
+T = TypeVar("T")
+
+
+class Judged(NamedTuple):
+    """A fit to a record, and its model as it would be delivered."""
+
+    fit: Fit[Simulation]
+    trial: Trial
+
+    @property
+    def error(self) -> float:
+        return self.trial.score.error
+
+
+class Linear(NamedTuple):
+    """`ladders` have each output's chain of every order, and `chains` the chosen ones."""
+
+    record: Record
+    best: Judged
+    ladders: list[list[Fitted]]
+    chains: list[Fitted]
+
+
+def judged(fit: Fit[Simulation], record: Record) -> Judged:
+    return Judged(fit, record.study.trial(calibrated(fit)))
+
+
+def better(new: Judged, old: Judged, record: Record) -> Judged:
+    """The likelihood decides unless held-out data object, or clearly say otherwise."""
+    if judge.cost(new.fit.model) < judge.cost(old.fit.model):
+        return better(old, new, record)
+    price = min(judge.price(new.fit), judge.price(old.fit))
+    if judge.prefers(new.fit, old.fit, price, record.floor):
+        return new if new.error <= (1 + SIMPLER) * old.error else old
+    closer = new.fit.loss + record.floor < (1 - SIMPLER) * old.fit.loss
+    return new if closer and judge.confirms(new.trial, old.trial) else old
+
+
+def once(search: Callable[[Study], T]) -> Callable[[Study], T]:
+    """Remembered, for all studies that have the same validation and interpolation."""
+
+    @wraps(search)
+    def remembered(study: Study) -> T:
+        return study.remembered(_key(remembered, study), lambda: search(study))
+
+    return remembered
+
+
+def _key(search: Callable, study: Study) -> tuple:
+    return search, study.structure.hidden, study.structure.window, study.structure.degree
+
+
+def best_linear(study: Study, latent: bool = True) -> Trial:
+    """For data without a grid. Without `latent`, such states are not sought unless they have been."""
+    if latent or _key(latent_linear, study) in study.memo:
+        return latent_linear(study).best.trial
+    return measured_linear(study).trial
+
+
+@once
+def measured_linear(study: Study) -> Judged:
+    return _measured(Record(study), {})
+
+
+@once
+def latent_linear(study: Study) -> Linear:
+    found = _search(record := Record(study))
+    if not record.doses.any() or orders.is_noise(found.best.fit):
+        return found
+    pulses = _search(replace(record, dosing=False))
+    return pulses if judge.confirms(pulses.best.trial, found.best.trial) else found
+
+
+def joined(chains: Sequence[Fitted], record: Record) -> Fit[Simulation]:
+    """One model of all outputs, with each chain's own starts."""
+    model = Plant([each.chain for each in chains], record).model
+    starts = [each.fit.starts for each in chains]
+    columns = [*(own[:, :1] for own in starts), *(own[:, 1:] for own in starts)]
+    residual = min((each.fit.residual for each in chains), key=lambda own: own.flow.tolerance)
+    whole = replace(record.simulation(model.system.degree), flow=residual.flow)
+    return Fit(whole, model, np.concatenate(columns, 1))
+
+
+def _search(record: Record) -> Linear:
+    count = len(record.columns)
+    if 2 * count > MOST_STATES:
+        return Linear(record, _measured(record, {}), [], [])
+    parts = [record.only(k) for k in range(count)]
+    degrees, most = orders.interpolations(record), min(orders.MOST_ORDER, MOST_STATES // count)
+    ladders: list[list[Fitted]] = []
+    for part in parts:
+        ladders.append(orders.ladder(part, degrees, most))
+        if skip := orders.unknown_past(ladders[-1][-1], part):
+            return _search(replace(record, skip=skip))
+        if count > 1:  # a system has one interpolation
+            degrees = [ladders[0][-1].chain.degree]
+            ladders[-1] = [_under(degrees[0], each, part) for each in ladders[-1]]
+    chains = [rungs[0] for rungs in ladders]
+    for place, (rungs, part) in enumerate(zip(ladders, parts, strict=True)):
+        chains[place] = orders.settled(chosen(rungs, chains, place, record), part)
+    plain = [*map(orders.uncentred, chains, parts)]
+    best = sparse(judged(joined(plain, record), record), record, _couplings(plain))
+    if count > 1:
+        lags = _shortest_lags([each.chain for each in chains])
+        rival = sparse(_measured(record, lags, degrees[0]), record, [])
+        best = better(rival, best, record)
+    return Linear(record, best, ladders, chains)
+
+
+def _under(degree: int, found: Fitted, record: Record) -> Fitted:
+    if found.chain.degree == degree:
+        return found
+    return orders.refined(orders.projected(replace(found.chain, degree=degree), record), record)
+
+
+def chosen(options: Sequence[Fitted], chains: Sequence[Fitted], place: int, record: Record) -> Fitted:
+    """The best of the `options` for the output at this place, beside the others' `chains`."""
+    study, part, column = record.study, record.only(place), slice(place, place + 1)
+    own = replace(study.validation, states=study.validation.states[..., column])
+    entries = []
+    for option in options:
+        model = calibrated(joined([*chains[:place], option, *chains[place + 1 :]], record))
+        predicted = study.validated(model)[1].numpy()[..., column]
+        weights = study.weights(model, study.validation.states.numpy())[..., column]
+        entries.append(Judged(option.fit, Trial(model, score_of(predicted, own, weights))))
+    best = entries[0]
+    for entry in entries[1:]:
+        best = better(entry, best, part)
+    return next(option for option in options if option.fit is best.fit)
+
+
+def _couplings(chains: Sequence[Fitted]) -> list[Term]:
+    """Each output's first state, in the rates of the other outputs' chains."""
+    owners = [*range(len(chains))]
+    owners += [k for k, each in enumerate(chains) for _ in range(each.chain.order - 1)]
+    return [
+        Term(rate, state(k) - each.chain.level)
+        for rate, owner in enumerate(owners)
+        for k, each in enumerate(chains)
+        if k != owner
+    ]
+
+
+def _shortest_lags(chains: Sequence[Chain]) -> dict[int, float]:
+    lags = [item for chain in chains for item in chain.having(LAGS).items()]
+    return {key.column: lag for key, lag in sorted(lags, key=lambda item: -item[1])}
+
+
+def growth(model: Model) -> float:
+    """The largest real part of a pole, at the centre of the states and with no control."""
+    system = model.system
+    point = np.zeros((1, len(system.inputs)))
+    point[0, : len(system.states)] = system.centre
+    matrix = kernel.jacobians(model.held(), point)[1][0]
+    return float(np.linalg.eigvals(matrix).real.max()) if np.isfinite(matrix).all() else math.inf
+
+
+def sparse(start: Judged, record: Record, offered: Sequence[Term], linear: bool = True) -> Judged:
+    """With the terms that the judge prefers, among its own and the `offered` ones."""
+    if not math.isfinite(start.fit.loss) or len(start.fit.model.terms) > MOST_CANDIDATES:
+        return start
+    allowed = max(2 * growth(start.fit.model), HARMLESS / record.span)
+
+    def confirmed(new: Model, old: Model) -> bool:
+        after, before = (record.study.trial(model).score.error for model in (new, old))
+        stable = not linear or growth(new) <= allowed
+        return stable and after <= (1 + HARMLESS) * before + record.study.options["threshold"]
+
+    fit = reselected(start.fit.of(start.trial.model), __import__("types").SimpleNamespace(terms=lambda: offered), STEPS, record.floor, confirmed)
+    return start if fit.model is start.trial.model else judged(fit, record)
+
+
+def _measured(record: Record, lags: dict[int, float], degree: int | None = None) -> Judged:
+    """x' = A x + B u + c in the measured states: by the trapezoidal rule, and then by simulation."""
+    blank = record.study.library.blank.system
+    count = len(blank.measured)
+    states = tuple(map(state, range(count)))
+    scaling = record.output_scaling
+    scales = (tuple(scaling.centre.tolist()), *[blank.output_spread] * 2)
+    degree = record.study.structure.degree if degree is None else degree
+    names = (blank.measured, blank.controls, blank.measured)
+    model = Model(System(*names, (ZERO,) * count, states, *scales, degree))
+    inputs: dict[int, Expr] = {k: control(k) for k in range(len(blank.controls))}
+    for index, column in enumerate(lags):
+        model, inputs[column] = model.with_delay(column, parameter(LAGS, index))
+    model = model.with_block(LAGS, Block.of([*lags.values()], low=0) if lags else None)
+    model = _regressed(model, inputs, record)
+    fit = record.guessed(model)
+    if len(model.terms) <= MOST_CANDIDATES:
+        fit = polished(fit, STEPS, record.floor)
+    return judged(fit, record)
+
+
+def _regressed(model: Model, inputs: dict[int, Expr], record: Record) -> Model:
+    """With terms in the states and these `inputs`, or jumps for those that are doses."""
+    system, windows = model.system, record.windows
+    drive = with_delays(model, windows.control.with_degree(system.degree))
+    steps = windows.times.diff().numpy()[..., None]
+    channels = [system.inputs.index(leaf) - len(system.states) for leaf in inputs.values()]
+    between = drive((windows.times[:, 1:] + windows.times[:, :-1]) / 2).numpy()[..., channels]
+    given = drive(windows.times[:, 1:].contiguous()).numpy()[..., channels]
+    truth = record.truth - record.output_scaling.offset
+    offsets = record.control_scaling.offset
+    pushes = np.where(record.doses, given, steps * (between - offsets))
+    table = np.concatenate([steps * (truth[:, 1:] + truth[:, :-1]) / 2, pushes, steps], -1)
+    changes = np.diff(truth, axis=1)
+    kept = np.isfinite(changes).all(-1)
+    norms = np.linalg.norm(table[kept], axis=0) + 1e-300
+    values = np.linalg.lstsq(table[kept] / norms, changes[kept], 1e-7)[0].T / norms
+    factors = [leaf - offset for leaf, offset in zip(system.outputs, record.output_scaling.offset)]
+    factors += [*(leaf - offset for leaf, offset in zip(inputs.values(), offsets)), ONE]
+    dosed = np.concatenate([np.zeros(len(values), bool), record.doses, [False]])
+    places = [*np.ndindex(values.shape)]
+    terms = {Term(rate, factors[k]): values[rate, k] for rate, k in places if not dosed[k]}
+    doses = [(rate, k) for rate, k in places if dosed[k]]
+    jumps = (Term(rate, parameter(DOSES, n) * factors[k]) for n, (rate, k) in enumerate(doses))
+    model = model.with_terms(terms).where(jumps=tuple(jumps))
+    return model.with_block(DOSES, Block.of([values[place] for place in doses]) if doses else None)
