@@ -80,7 +80,9 @@ def main() -> None:
             ratios += [error / rival] * name.startswith("random-")
     if ratios:
         mean = np.exp(np.log(ratios).mean())
-        print(f"\nRandom plants over ARX: {mean:.2f} in the geometric mean, at most {max(ratios):.2f}")
+        print(
+            f"\nRandom plants over ARX: {mean:.2f} in the geometric mean, at most {max(ratios):.2f}"
+        )
 
 
 if __name__ == "__main__":

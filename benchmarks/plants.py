@@ -77,7 +77,9 @@ def random_plant(seed: int, count: int = 1000) -> Plant:
     while len(poles) < order:
         size = min(1.5, np.exp(random.uniform(-1, 1.5)) / pace)
         pole = -size * np.exp(1j * np.arccos(random.uniform(0.08, 0.8)))
-        poles += [pole, pole.conj()] if len(poles) + 1 < order and random.random() < 0.6 else [-size]
+        poles += (
+            [pole, pole.conj()] if len(poles) + 1 < order and random.random() < 0.6 else [-size]
+        )
     filters = []
     for _ in range(inputs):
         zeros = random.choice([-1, -1, 1], order) * np.exp(random.uniform(-1, 2, order)) / pace
@@ -128,7 +130,9 @@ def friction(count: int = 25_000) -> Plant:
         step, positions = 1e-3 / FINER, []
         for push in (force / MASS["mass"] + MASS["bias"]).tolist():
             positions.append(x)
-            half = v + step / 2 * (push - MASS["viscous"] * v - MASS["dry"] * np.tanh(v / MASS["slip"]))
+            half = v + step / 2 * (
+                push - MASS["viscous"] * v - MASS["dry"] * np.tanh(v / MASS["slip"])
+            )
             x += step * half
             v += step * (push - MASS["viscous"] * half - MASS["dry"] * np.tanh(half / MASS["slip"]))
         clean = np.array(positions)[::FINER, None]

@@ -149,10 +149,7 @@ class Plant:
         self._hidden = itertools.count(len(chains))
         blank = record.study.library.blank.system
         spreads = [blank.output_spread[k] for k in record.columns]
-        outputs = [
-            self._write(chain, place, spreads[place])
-            for place, chain in enumerate(chains)
-        ]
+        outputs = [self._write(chain, place, spreads[place]) for place, chain in enumerate(chains)]
         measured = [blank.measured[k] for k in record.columns]
         fresh = latent_names([*blank.measured, *blank.controls])
         places = range(len(self._rates))
@@ -186,7 +183,10 @@ class Plant:
             places = {key: self._places[chain, key] for key in chain.values}
             return replace(
                 chain,
-                values={key: float(model.parameters[name].values[k]) for key, (name, k) in places.items()},
+                values={
+                    key: float(model.parameters[name].values[k])
+                    for key, (name, k) in places.items()
+                },
                 curves={column: curve(old) for column, old in chain.curves.items()},
                 sensor=chain.sensor and curve(chain.sensor),
                 source=chain.source and updated(chain.source),
@@ -229,7 +229,9 @@ class Plant:
             signal = control(column)
             prompt.append(signal - offset)
             if (key := Key(LAGS, 0, column)) in chain.values:
-                self._delays.append(Delay(column, self._number(chain, key, LAGS, 0, record.span / 4)))
+                self._delays.append(
+                    Delay(column, self._number(chain, key, LAGS, 0, record.span / 4))
+                )
                 signal = delayed(len(self._delays) - 1)
             late.append(self._bent(signal, chain.curves.get(column)) - offset)
         return late, prompt
@@ -254,9 +256,13 @@ class Plant:
                 fastest = FASTEST / record.finest
                 low = -2 * fastest if key.column == key.row else -(fastest**2)
                 self._number(chain, key, TERMS, low, math.inf if chain.values[key] > 0 else 0)
-                self._terms.append(Term(place, state(places[key.column]) - (0 if key.column else level)))
+                self._terms.append(
+                    Term(place, state(places[key.column]) - (0 if key.column else level))
+                )
             elif key.kind == GAIN and not chain.source and record.doses[key.column]:
-                self._jumps.append(Term(place, self._number(chain, key, DOSES) * control(key.column)))
+                self._jumps.append(
+                    Term(place, self._number(chain, key, DOSES) * control(key.column))
+                )
             elif key.kind in (GAIN, LEVEL):
                 self._number(chain, key, TERMS)
                 self._terms.append(Term(place, late[key.column] if key.kind == GAIN else ONE))

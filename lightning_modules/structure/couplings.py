@@ -40,7 +40,9 @@ def _arguments(fit: Fit[Simulation], record: Record) -> list[Expr]:
     """
     system = fit.model.system
     used = set(nodes(term.expr for term in system.terms))
-    controls = [leaf for leaf in system.inputs if leaf.op in ("control", "delayed") and leaf in used]
+    controls = [
+        leaf for leaf in system.inputs if leaf.op in ("control", "delayed") and leaf in used
+    ]
     count = len(system.states)
     matrix = kernel.jacobians(fit.model.held(), _table(fit)[:1])[1][0]
     spread = np.array(system.spread)
@@ -106,5 +108,7 @@ def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
 
 def trained(fit: Fit[Simulation], steps: int = STEPS) -> Fit[Simulation]:
     """The most probable weights, under a prior about zero."""
-    model = fit.model.changed("network", centre=0.0, precision=RIDGE * fit.mean * fit.count / fit.noise.effective / 10)
+    model = fit.model.changed(
+        "network", centre=0.0, precision=RIDGE * fit.mean * fit.count / fit.noise.effective / 10
+    )
     return polished(fit.of(model), steps)

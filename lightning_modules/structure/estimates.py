@@ -55,7 +55,10 @@ def _even(record: Record, step: float, stride: int) -> np.ndarray:
             output[row] = np.where(gaps <= BRIDGED * step / stride + step, values, math.nan)
     controls = record.windows.control(torch.from_numpy(grid)).numpy()
     own, given = record.output_scaling, record.control_scaling
-    parts = [(output[..., None] - own.centre) / own.spread, (controls - given.centre) / given.spread]
+    parts = [
+        (output[..., None] - own.centre) / own.spread,
+        (controls - given.centre) / given.spread,
+    ]
     return np.concatenate(parts, -1).reshape(len(grid), count, stride, -1).mean(2)
 
 

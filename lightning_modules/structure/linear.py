@@ -145,7 +145,9 @@ def _under(degree: int, found: Fitted, record: Record) -> Fitted:
     return orders.refined(orders.projected(replace(found.chain, degree=degree), record), record)
 
 
-def chosen(options: Sequence[Fitted], chains: Sequence[Fitted], place: int, record: Record) -> Fitted:
+def chosen(
+    options: Sequence[Fitted], chains: Sequence[Fitted], place: int, record: Record
+) -> Fitted:
     """The best of the `options` for the output at this place, beside the others' `chains`."""
     study, part, column = record.study, record.only(place), slice(place, place + 1)
     own = replace(study.validation, states=study.validation.states[..., column])
@@ -198,7 +200,13 @@ def sparse(start: Judged, record: Record, offered: Sequence[Term], linear: bool 
         stable = not linear or growth(new) <= allowed
         return stable and after <= (1 + HARMLESS) * before + record.study.options["threshold"]
 
-    fit = reselected(start.fit.of(start.trial.model), __import__("types").SimpleNamespace(terms=lambda: offered), STEPS, record.floor, confirmed)
+    fit = reselected(
+        start.fit.of(start.trial.model),
+        __import__("types").SimpleNamespace(terms=lambda: offered),
+        STEPS,
+        record.floor,
+        confirmed,
+    )
     return start if fit.model is start.trial.model else judged(fit, record)
 
 

@@ -87,7 +87,9 @@ def _curve(values: np.ndarray, record: Record) -> Curve:
 def _varied(record: Record) -> list[int]:
     """The controls that take more than two values, as a curve needs."""
     columns = zip(record.controls.T, record.doses, strict=True)
-    return [k for k, (values, dose) in enumerate(columns) if len(np.unique(values)) > 2 and not dose]
+    return [
+        k for k, (values, dose) in enumerate(columns) if len(np.unique(values)) > 2 and not dose
+    ]
 
 
 def _on_controls(base: Fitted, record: Record) -> Fitted:
