@@ -33,7 +33,7 @@ def _times(t: Any) -> Tensor:
             since = (
                 given
                 if isinstance(given.flat[0], timedelta | np.timedelta64)
-                else given - given.flat[0]
+                else given - given[:1]
             )
             t = np.asarray(since, "m8[ns]") / np.timedelta64(1, "s")
     return _tensor(t)

@@ -68,7 +68,8 @@ def test_what_a_page_shows_runs(page, folder, capsys, duffing):
             for line in code.replace("\\\n", " ").splitlines():
                 if words := shlex.split(line, comments=True):
                     run_line(words)
-    assert "diverge" not in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "diverge" not in re.sub(r"^\w+/diverged +0$", "", printed, flags=re.MULTILINE)
     for path in folder.rglob("*.json"):
         assert json.loads(path.read_text())["test/relative_mse"] < 1e-6
     for path in folder.glob("filled*.csv"):

@@ -60,7 +60,7 @@ def best(root):
 def folder(program, oscillator, duffing, tmp_path_factory):
     """Where two processes have made every fit, from an empty cache, and tested and predicted."""
     root, commands = tmp_path_factory.mktemp("two"), []
-    for name, args in FITS.items():
+    for name, args in (FITS | {"decay": (*SPARSE, "--model.weight_decay", 1)}).items():
         commands.append(("fit", *args, *WITNESS, "--trainer.default_root_dir", root / name))
     for runs in (1, 3):
         frame = duffing(runs, 3)
@@ -139,6 +139,22 @@ def test_a_run_killed_after_an_augmentation_and_again_later_ends_as_if_it_were_n
         load(best(root)).fitted.parameters.flat.values for root in (tmp_path, folder / "sparse")
     )
     np.testing.assert_array_equal(resumed, whole)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_sigterm_to_either_process_stops_both(rank, program, tmp_path):
+    stop = ("--trainer.callbacks", "several.Terminate", "--trainer.callbacks.rank", rank)
+    stop += ("--trainer.callbacks.stage", "least squares")
+    options = (*SPARSE, *TWO, *stop, "--trainer.default_root_dir", tmp_path)
+    done = program("several", ("fit", *options), status=128 + signal.SIGTERM)
+    assert done.stdout.count("Stopped by SIGTERM") == 1
+    assert "Traceback" not in done.stderr
+    assert load(next(tmp_path.rglob("last.ckpt"))).fitted.terms
+
+
+def test_weight_decay_leaves_alone_what_adam_does_not_train(folder):
+    decayed, plain = (witnesses(folder / name)[0]["weights"] for name in ("decay", "sparse"))
+    torch.testing.assert_close(decayed, plain, rtol=0, atol=0)
 
 
 def test_bad_input_gets_one_message(program, oscillator, tmp_path):

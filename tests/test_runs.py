@@ -170,7 +170,7 @@ def test_a_path_in_a_config_voids_the_saved_rows_and_test_path(config, slow, tmp
 
 def test_a_runs_config_repeats_it_and_may_name_the_checkpoint(slow, fit, tmp_path):
     again = fit("--config", slow.folder / "config.yaml")
-    torch.testing.assert_close(*(load(run.checkpoint).state_dict() for run in (again, slow)))
+    np.testing.assert_array_equal(again.weights(), slow.weights())
     config, output = tmp_path / "test.yaml", tmp_path / "metrics.json"
     config.write_text(f"ckpt_path: {slow.checkpoint}\noutput: {output}")
     command("test", "--config", config)

@@ -4,6 +4,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -30,6 +31,37 @@ def test_checkpoints_of_each_released_format_predict_as_they_did(name):
     case = EXPECTED[name]
     result = load(FIXTURES / name).simulate(case["y0"], case["t"], case["controls"])
     np.testing.assert_allclose(result, case["y"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def decay(tmp_path):
+    """The file that the two `last.ckpt` of format 1 were fitted to."""
+    t = np.linspace(0, 4, 60)
+    x = 2 * np.exp(-0.7 * t) + 0.002 * np.random.default_rng(0).standard_normal(60)
+    pd.DataFrame({"t": t, "x": x}).to_csv(tmp_path / "decay.csv", index=False)
+    return tmp_path / "decay.csv"
+
+
+@pytest.mark.parametrize("name", ["finished", "stopped"])
+def test_a_format_1_fit_goes_on_from_its_best_weights(name, fit, decay):
+    """The stopped one's latest weights have an error of 0.15, and its best ones of 1.6e-5."""
+    last = FIXTURES / f"format-1-last-{name}.ckpt"
+    run = fit("--ckpt_path", last, "--data.path", decay, "--trainer.max_epochs", 1)
+    ((stage, error, _),) = run.stages()
+    assert stage == "given model"
+    assert error < 5e-5
+    found = load(run.checkpoint).simulate([2.0], [0, 3])[-1, 0]
+    assert found == pytest.approx(2 * np.exp(-2.1), rel=3e-3)
+
+
+def test_a_fit_from_anothers_checkpoint_keeps_what_its_own_data_cannot_tell(
+    oscillator, fit, duffing, tmp_path
+):
+    duffing(1, 9, samples=12, duration=0.5).to_csv(tmp_path / "short.csv", index=False)
+    run = fit("--ckpt_path", oscillator.checkpoint, "--data.path", tmp_path / "short.csv")
+    assert run.stages()[0][0] == "given model"
+    duffing(2, 10).to_csv(tmp_path / "new.csv", index=False)
+    assert run.test("--data.path", tmp_path / "new.csv")["test/relative_mse"] < 1e-3
 
 
 class Planted:

@@ -4,7 +4,7 @@ import torch
 from pymittagleffler import mittag_leffler
 
 from datamodules import InputError
-from lightning_modules import NeuralFDE, fit, load
+from lightning_modules import FNODE, NeuralFDE, fit, load
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,20 @@ def test_one_curve_with_memory_at_whole_numbered_times():
     t = np.arange(60)
     model = fit(t, mittag_leffler(-0.3 * t**0.7, 0.7, 1.0).real, model=NeuralFDE(interval=False))
     assert float(model.alpha) == pytest.approx(0.7, abs=1e-3)
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_the_refit_takes_second_order_steps_only_if_they_are_allowed(allowed, arrays, monkeypatch):
+    calls = []
+
+    def second_order(now, iterations=12, whole=False):
+        calls.append(whole)
+        return now.model, 1.0
+
+    monkeypatch.setattr("lightning_modules.callbacks.fourier_node.second_order", second_order)
+    short = {"width": 4, "epochs": 1, "steps": 20, "augmentations": 0, "finish": False}
+    fit(*arrays, model=FNODE("mlp", hidden=0, second_order=allowed, **short))
+    assert {*calls} == ({False, True} if allowed else set())
 
 
 def test_a_field_on_a_grid():

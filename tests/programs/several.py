@@ -28,6 +28,17 @@ class Kill(Callback):
             os.killpg(0, signal.Signals[self.name])
 
 
+class Terminate(Callback):
+    """One process gets SIGTERM just before this stage's step, in which the processes gather."""
+
+    def __init__(self, stage: str, rank: int):
+        self.stage, self.rank = stage, rank
+
+    def on_train_batch_start(self, trainer, model, *_):
+        if model.schedule.stage.name == self.stage and trainer.global_rank == self.rank:
+            signal.raise_signal(signal.SIGTERM)
+
+
 class Witness(Callback):
     """Saves this process's final weights, and how many trajectories it solved and smoothed."""
 
