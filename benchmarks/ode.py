@@ -6,19 +6,16 @@ python benchmarks/ode.py [lorenz] [forced] [imperfect] [bands] [lynx] [silverbox
 
 import argparse
 import statistics
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import cases
 import pandas as pd
-import torch
 from baselines.common import error
 from harness import WORK, command, fit, header, row
 from systems import COLUMNS, FORCED
-from torchdiffeq import odeint
 
-from datamodules import FileData, OrdinaryData
+from datamodules import OrdinaryData
 from lightning_modules import load
 
 
@@ -144,46 +141,6 @@ def silverbox(folder: Path) -> None:
     ]
     header("Silverbox", "Multisine, mV", "Arrow, mV", "Seconds")
     row(fitted.equation, *(1000 * error for error in errors), fitted.seconds)
-    long_rollout(
-        fitted.checkpoint,
-        FileData(str(path), dt=1 / 610.35, states="V2", controls="V1", rows="100:40575"),
-    )
-
-
-@torch.no_grad()
-def long_rollout(checkpoint: str, source: FileData) -> None:
-    """Beside plain rk4, with as few steps a sample as match our accuracy. Its controls are free."""
-    model = load(checkpoint)
-    data, y0 = model.interpolated(source.test_sets()[0]), torch.zeros(1, 2, dtype=torch.float64)
-
-    def plain(samples: int, pieces: int) -> torch.Tensor:
-        t = torch.linspace(
-            0,
-            float(data.times[0, samples - 1]),
-            3 * pieces * (samples - 1) + 1,
-            dtype=torch.float64,
-        )
-        u, step = data.control(t[None])[0], float(t[1])
-        return odeint(
-            lambda t, y: model.flow.rate(y, u[round(float(t) / step), None]),
-            y0,
-            t[::3],
-            method="rk4",
-        )[::pieces, 0, 0]
-
-    begin = time.perf_counter()
-    ours = model.flow.rollout(y0, data.times, data.control)[0, :, 0]
-    seconds = time.perf_counter() - begin
-    exact = plain(1000, 32)
-    pieces = next(
-        p
-        for p in range(1, 32)
-        if (plain(1000, p) - exact).norm() <= 1.5 * (ours[:1000] - exact).norm()
-    )
-    begin = time.perf_counter()
-    plain(len(ours), pieces)
-    header("40,475 samples", "Seconds", "Plain rk4, seconds", "×")
-    row(f"{pieces} steps a sample", seconds, peer := time.perf_counter() - begin, peer / seconds)
 
 
 def tanks(folder: Path) -> None:
@@ -215,7 +172,8 @@ def stretches(folder: Path) -> None:
         case = cases.measured(name, folder)
         fits = [fit(*case.arguments, "--model.field", field) for field in ("default", "linear")]
         models = [load(fitted.checkpoint) for fitted in fits]
-        ours, linear = (error(m.forecast(case.test), case.test, m.spread) for m in models)
+        spread = case.test.states.new_tensor(models[0].fitted.system.output_spread)
+        ours, linear = (error(m.forecast(case.test), case.test, spread) for m in models)
         row(name, ours, linear, ours / linear, fits[0].seconds)
 
 

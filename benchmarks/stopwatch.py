@@ -5,8 +5,7 @@ import time
 
 import torch
 from lightning import Callback
-
-from lightning_modules.fields.networks import mlp
+from torch import nn
 
 WARM_UP = 50
 # The options for a fit that is only Adam on the paper's network, and is timed.
@@ -43,7 +42,8 @@ class Stopwatch(Callback):
 
 def bare_step(device: torch.device, fused: bool, dtype: torch.dtype = torch.float64) -> float:
     """The 2-D cubic system's network and batch size, with nothing around them."""
-    network = mlp(4, 2, 64, 3, "silu").to(device, dtype)
+    hidden = [layer for width in (4, 64, 64) for layer in (nn.Linear(width, 64), nn.SiLU())]
+    network = nn.Sequential(*hidden, nn.Linear(64, 2)).to(device, dtype)
     inputs, rates = (torch.randn(100_000, k, device=device, dtype=dtype) for k in (4, 2))
     optimizer, seconds = torch.optim.Adam(network.parameters(), fused=fused or None), []
     for _ in range(3):

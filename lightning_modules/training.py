@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from threadpoolctl import threadpool_limits
 
 from datamodules.errors import require
@@ -39,6 +40,24 @@ def checked(trainer: Trainer) -> Trainer:
         "16-true" not in trainer.precision,
         "fieldfit computes in float64, so --trainer.precision cannot be a true 16-bit one",
     )
+    return _stopping_together(trainer) if trainer.world_size > 1 else trainer
+
+
+def _stopping_together(trainer: Trainer) -> Trainer:
+    """SIGTERM only leaves a mark, and before each step the processes agree whether any has one.
+
+    Lightning's own handler broadcasts at once, which hangs where another process is in a gather.
+    """
+    marks: list[int] = []
+
+    def agree() -> None:
+        if trainer.strategy.reduce_boolean_decision(bool(marks), all=False):
+            raise SIGTERMException
+
+    connector: Any = trainer._signal_connector
+    loop: Any = trainer.fit_loop.epoch_loop
+    connector._sigterm_notifier_fn = lambda number, _: marks.append(number)
+    loop._broadcast_sigterm_tensor = agree
     return trainer
 
 
