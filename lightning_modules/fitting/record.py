@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,17 +11,25 @@ import torch
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.library import Scaling
 from lightning_modules.fields.system import Model
+from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.forecast import forecast
+from lightning_modules.fitting.judge import Trial
+from lightning_modules.fitting.metrics import score_of
 from lightning_modules.fitting.simulation import Simulation, first_guess, fitted_starts, tuned
 from lightning_modules.fitting.study import Study
-from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.flows.ordinary import LOOSEST, OrdinaryFlow
+from lightning_modules.thresholds import SIMPLER
+from solvers.controls import from_samples
 
-# The samples that candidates are compared on, in a few windows, and the most in a final fit.
-SEARCHED, FEWEST_WINDOWS, MOST_SAMPLES = 2**12, 2, 2**17
+# The samples that candidates are compared on, those in a window, and the most in a final fit.
+SEARCHED, LONGEST, MOST_SAMPLES = 2**12, 2**11, 2**17
+# Thinning leaves this many samples in all and in a trajectory, and bends of this share of the spread.
+FEWEST_THINNED, SHORTEST_THINNED, BEND = 2**10, 2**7, 0.02
 # A control is a dose if it is zero in all but this share of the rows, and in no two in a row.
 DOSED = 0.25
-# The most that a step may still gain, as a share of the loss, when a fit ends.
-SETTLED = 1e-3
+# A fit ends after so many steps, or when one gains less than this share of the loss.
+STEPS, SETTLED = 15, 1e-3
 # No combination of the states is taken to be known better than this share of their spread.
 NARROWEST = 1e-2
 
@@ -29,13 +37,14 @@ NARROWEST = 1e-2
 @dataclass(frozen=True, eq=False)
 class Record:
     """Attributes:
+    wide: With all samples. A search makes do with some windows, and thins dense samples out.
     outputs: The measured states that are fitted. All of them, if none is named.
     dosing: Whether controls that look like doses make the states jump.
     skip: The time that is left out at the start of each trajectory.
     """
 
     study: Study
-    samples: int = SEARCHED
+    wide: bool = False
     whole: bool = False
     outputs: tuple[int, ...] = ()
     dosing: bool = True
@@ -44,21 +53,36 @@ class Record:
     def only(self, output: int) -> Self:
         return replace(self, outputs=(output,))
 
-    def widened(self, samples: int = MOST_SAMPLES, whole: bool = False) -> Self:
-        return replace(self, samples=samples, whole=whole)
+    def widened(self, whole: bool = False) -> Self:
+        """With every sample, in windows that last as long."""
+        return replace(self, wide=True, whole=whole)
+
+    @property
+    def partial(self) -> bool:
+        """Whether it leaves out training samples."""
+        return self.stride > 1 or int(self.study.observed().lengths.sum()) > SEARCHED
 
     @cached_property
     def columns(self) -> list[int]:
         return [*(self.outputs or range(len(self.windows.names.states)))]
 
+    @property
+    def stride(self) -> int:
+        return self.study.remembered("stride", lambda: _stride(self.study.observed()))
+
     @cached_property
     def windows(self) -> Trajectories:
         """Without controls, they end where validation does: chaos allows no longer ones."""
-        data = self.study.observed(self.whole)
-        length = SEARCHED // FEWEST_WINDOWS if data.names.controls else self.study.structure.window
+        data, stride = self.study.observed(self.whole), self.stride
+        length = LONGEST if data.names.controls else max(2, self.study.structure.window // stride)
+        if self.wide:
+            length *= stride
+        elif stride > 1:
+            data = _thinned(data, stride)
         length = min(length, data.times.shape[1])
+        most = -(-(MOST_SAMPLES if self.wide else SEARCHED) // length)
         first = (data.times < data.times[:, :1] + self.skip).sum(1).minimum(data.lengths // 2)
-        windows = data.windows(length, 1, -(-self.samples // length), first)
+        windows = data.windows(length, 1, most, first)
         return windows.take(windows.mask.flatten(1).any(1).nonzero()[:, 0])
 
     @cached_property
@@ -114,6 +138,11 @@ class Record:
         return self.study.options["threshold"] * np.isfinite(self.truth).sum()
 
     @cached_property
+    def verdicts(self) -> dict[Fit, "Judged"]:
+        """The fits that have been scored on held-out data."""
+        return {}
+
+    @cached_property
     def _simulations(self) -> dict[int, Simulation]:
         return {}
 
@@ -130,10 +159,40 @@ class Record:
         """With each window's first samples for its start."""
         return Fit(self.simulation(model.system.degree), model, first_guess(model, self.truth))
 
-    def started(self, model: Model) -> Fit[Simulation]:
-        """With the starts that suit the model."""
-        fit = self.guessed(model)
+    def started(self, model: Model, like: Fit[Simulation] | None = None) -> Fit[Simulation]:
+        """With the starts that suit the model, from those of a fit that is `like` it."""
+        fit = like.of(model) if like else self.guessed(model)
         return replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
+
+
+def _stride(data: Trajectories) -> int:
+    """The most samples to pass over, so that a line through the neighbours still finds each."""
+    states = data.states.double().numpy()
+    most = min(data.lengths.sum() // FEWEST_THINNED, data.lengths.min() // SHORTEST_THINNED)
+
+    def bend(k: int) -> np.ndarray:
+        misses = (states[:, 2 * k :] + states[:, : -2 * k]) / 2 - states[:, k:-k]
+        return np.nansum(misses**2, (0, 1)) / np.isfinite(misses).sum((0, 1)).clip(min=1)
+
+    stride = 1
+    smooth = BEND**2 * np.nanvar(states, (0, 1))
+    while 2 * stride <= most and (bend(2 * stride) < smooth + np.fmin(bend(1), smooth)).all():
+        stride *= 2
+    return stride
+
+
+def _thinned(data: Trajectories, stride: int) -> Trajectories:
+    """With each control averaged about the samples that are kept."""
+    lengths = (data.lengths - 1) // stride + 1
+    kept = stride * data.index[:, : int(lengths.max())].minimum(lengths[:, None] - 1)
+    rows = torch.arange(len(data))[:, None]
+    values = data.control(data.times)
+    around = (kept[..., None] + torch.arange(-stride // 2, stride // 2 + 1)).clamp(min=0)
+    near = values[rows[..., None], around.clamp(max=values.shape[1] - 1)]
+    means = (near[:, :, 1:] + near[:, :, :-1]).mean(2) / 2
+    times = data.times[rows, kept]
+    control = from_samples(times, means, lengths)
+    return replace(data, times=times, states=data.states[rows, kept], control=control)
 
 
 def states_of(fit: Fit[Simulation]) -> np.ndarray:
@@ -166,3 +225,42 @@ def polished(fit: Fit[Simulation], iterations: int, floor: float = 0.0) -> Fit[S
     fit = fit.minimised(iterations, tolerance=min(SETTLED, fit.precision), floor=floor / 100)
     closer = tuned(fit)
     return fit if closer is fit else polished(closer, iterations, floor)
+
+
+class Judged(NamedTuple):
+    """A fit to a record, and its model as it would be delivered."""
+
+    fit: Fit[Simulation]
+    trial: Trial
+
+    @property
+    def error(self) -> float:
+        return self.trial.score.error
+
+
+def judged(fit: Fit[Simulation], record: Record) -> Judged:
+    if fit not in record.verdicts:
+        record.verdicts[fit] = Judged(fit, _trial(calibrated(fit), record))
+    return record.verdicts[fit]
+
+
+def _trial(model: Model, record: Record) -> Trial:
+    study = record.study
+    if len(record.columns) == len(record.windows.names.states):
+        return study.trial(model)
+    data = study.validation
+    weights = study.weights(study.library.blank, data.states.numpy())[..., record.columns]
+    data = replace(data, states=data.states[..., record.columns])
+    predicted = forecast(model, data, LOOSEST / 10).numpy()
+    return Trial(model, score_of(predicted, data, weights))
+
+
+def better(new: Judged, old: Judged, record: Record) -> Judged:
+    """The likelihood decides unless held-out data object, or clearly say otherwise."""
+    if judge.cost(new.fit.model) < judge.cost(old.fit.model):
+        return better(old, new, record)
+    price = min(judge.price(new.fit), judge.price(old.fit))
+    if judge.prefers(new.fit, old.fit, price, record.floor):
+        return new if new.error <= (1 + SIMPLER) * old.error else old
+    closer = new.fit.loss + record.floor < (1 - SIMPLER) * old.fit.loss
+    return new if closer and judge.confirms(new.trial, old.trial) else old

@@ -77,8 +77,8 @@ class Chain:
     @classmethod
     def blank(cls, record: Record, degree: int) -> Self:
         """With no section, about round numbers near the means of a record of one output."""
-        (level,) = _rounded(record.output_scaling)
-        return cls((), {}, level, _rounded(record.control_scaling), degree)
+        (level,) = rounded(record.output_scaling)
+        return cls((), {}, level, rounded(record.control_scaling), degree)
 
     def with_poles(self, poles: Sequence[complex]) -> Self:
         """And zero gains. Real poles go in pairs too, so that a fit can make them oscillate."""
@@ -271,7 +271,7 @@ class Plant:
         return self._bent(call("abs", signal) if chain.rectified else signal, chain.sensor)
 
 
-def _rounded(scaling: Scaling) -> tuple[float, ...]:
+def rounded(scaling: Scaling) -> tuple[float, ...]:
     digits = 1 - np.floor(np.log10(scaling.spread)).astype(int)
     return tuple(map(round, scaling.centre.tolist(), digits.tolist()))
 

@@ -4,19 +4,20 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from lightning_modules.fields import kernel
 from lightning_modules.fields.expressions import Expr, call, nodes, parameter, state, substituted
-from lightning_modules.fields.library import monomials
+from lightning_modules.fields.library import Scaling, monomials
 from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import Model, Term
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.record import Record, polished, states_of
+from lightning_modules.fitting.record import STEPS, Judged, Record, judged, polished, states_of
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.driving import drive
-from lightning_modules.structure.linear import Judged, judged, sparse
-from lightning_modules.structure.orders import STEPS
+from lightning_modules.structure.chains import rounded
+from lightning_modules.structure.sparsity import enriched, pruned, state_matrix
 from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
 
 # Dry friction is tanh(v / slip). The slip is first this share of v's spread, and at least the next.
@@ -25,6 +26,8 @@ SLIP, FIRST_SLIP, LEAST_SLIP = "slip", 0.05, 1e-3
 UNITS, STARTS, ROUNDS = 5, 5, 3
 # The prior's precision on a network's weights, in units of the errors' variance.
 RIDGE = 1.0
+# A mode that decays by less than this share over a window counts as an integral.
+DRIFT = 0.5
 
 
 def _table(fit: Fit[Simulation]) -> np.ndarray:
@@ -44,23 +47,25 @@ def _arguments(fit: Fit[Simulation], record: Record) -> list[Expr]:
         leaf for leaf in system.inputs if leaf.op in ("control", "delayed") and leaf in used
     ]
     count = len(system.states)
-    matrix = kernel.jacobians(fit.model.held(), _table(fit)[:1])[1][0]
+    matrix = state_matrix(fit.model)
     spread = np.array(system.spread)
     poles, modes = np.linalg.eig(matrix * spread / spread[:, None])
     drifting = {int(abs(mode).argmax()) for mode in modes.T[abs(poles) * record.span < DRIFT]}
     return [*(state(k) for k in range(count) if k not in drifting), *controls]
 
 
-# A mode that decays by less than this share over a window counts as an integral.
-DRIFT = 0.5
 
 
 def with_terms(base: Judged, record: Record) -> Judged:
     """With powers and products of the states and controls, dry friction, or quadratic drag."""
     fit = base.fit.of(base.trial.model)
     system, leaves = fit.model.system, _arguments(fit, record)
-    offsets = {e.args[0]: e for _, e in system.terms if e.op == "sub"}
-    factors = [offsets.get(leaf, leaf) for leaf in leaves]
+    table = _table(fit)[:, [system.inputs.index(leaf) for leaf in leaves]]
+    scaling = Scaling.of(torch.from_numpy(table))
+    # A latent state has no zero of its own, so powers are about the mean where that is far off.
+    far = (abs(scaling.centre) > scaling.spread / 2) & system.hides_states
+    offsets = np.where(far, rounded(scaling), scaling.offset).tolist()
+    factors = [leaf - offset for leaf, offset in zip(leaves, offsets, strict=True)]
     rubbing = {
         call("tanh", leaf / (FIRST_SLIP * system.spread[leaf.value])): leaf
         for leaf in leaves
@@ -70,15 +75,18 @@ def with_terms(base: Judged, record: Record) -> Judged:
     room = MOST_CANDIDATES // 2 // len(system.states)
     degrees = (k for k in range(USUAL_DEGREE, 1, -1) if math.comb(len(factors) + k, k) <= room)
     powers = [e for x in factors for e in (x * x, x * x * x)]
-    exprs = dict.fromkeys([*monomials(factors, next(degrees, 1)), *powers])
+    exprs = [*dict.fromkeys([*monomials(factors, next(degrees, 1)), *powers])]
+    exprs = exprs[1 + len(factors) :] if system.hides_states else exprs
     offered = [*own, *(Term(rate, e) for rate in range(len(system.states)) for e in exprs)]
-    found = sparse(base, record, offered, linear=False)
+    found = enriched(base, record, offered)
+    if found is base:
+        return base
     chosen = [term.expr for term in found.fit.model.terms if term.expr in rubbing]
     if not chosen:
-        return found
+        return pruned(found, record)
     model = _with_slips(found.trial.model, {expr: rubbing[expr] for expr in chosen})
     sharper = judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record)
-    return sparse(sharper, record, [], linear=False)
+    return pruned(enriched(pruned(sharper, record), record, offered[len(own) :]), record)
 
 
 def _with_slips(model: Model, rubbing: dict[Expr, Expr]) -> Model:

@@ -6,16 +6,12 @@ from typing import TypeVar
 
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.record import Record, polished
+from lightning_modules.fitting.record import STEPS, Judged, Record, better, judged, polished
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
 from lightning_modules.structure import couplings, orders
 from lightning_modules.structure.linear import (
-    Judged,
-    better,
-    chosen,
     joined,
-    judged,
     latent_linear,
     once,
 )
@@ -33,9 +29,8 @@ def linear(study: Study) -> Judged:
 @once
 def statics(study: Study) -> Judged:
     record, best, _, bases = latent_linear(study)
-    chains = [*bases]
-    for place, base in enumerate(bases):
-        chains[place] = chosen(with_statics(base, record.only(place)), chains, place, record)
+    parts = [record.only(place) for place in range(len(bases))]
+    chains = [*map(orders.chosen, map(with_statics, bases, parts), parts)]
     same = all(new is old for new, old in zip(chains, bases, strict=True))
     return best if same else judged(joined(chains, record), record)
 
@@ -45,11 +40,11 @@ def _bases(study: Study) -> list[Judged]:
     """The best model without nonlinear rates, and a linear one of low order."""
     record, best, ladders, chains = latent_linear(study)
     bases = [better(statics(study), best, record)]
-    if bases[0] is best and all(each.chain.order <= PLAIN_ORDER for each in chains):
+    if bases[0] is best and all(each.chain.order == PLAIN_ORDER for each in chains):
         return bases
     plain = []
-    for place, (rungs, chain) in enumerate(zip(ladders, chains, strict=True)):
-        part, rung = record.only(place), rungs[min(PLAIN_ORDER, chain.chain.order) - 1]
+    for place, rungs in enumerate(ladders):
+        part, rung = record.only(place), rungs[min(PLAIN_ORDER, len(rungs)) - 1]
         plain.append(orders.uncentred(orders.settled(rung, part), part))
     return [*bases, judged(joined(plain, record), record)]
 
@@ -81,4 +76,4 @@ def median(study: Study, finish: Callable[[Fit], Fit] = lambda fit: fit) -> Judg
 
 def on_all(model: Model, record: Record) -> Fit[Simulation]:
     """Fitted again, to a record that holds more samples."""
-    return polished(record.started(model), 2 * orders.STEPS, record.floor)
+    return polished(record.started(model), 2 * STEPS, record.floor)

@@ -16,32 +16,19 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.judge import Trial
 from lightning_modules.fitting.metrics import score_of
-from lightning_modules.fitting.record import Record, calibrated, polished
+from lightning_modules.fitting.record import STEPS, Judged, Record, better, calibrated, judged, polished
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
 from lightning_modules.flows.driving import with_delays
 from lightning_modules.structure import orders
 from lightning_modules.structure.chains import DOSES, LAGS, Chain, Plant
-from lightning_modules.structure.orders import STEPS, Fitted
-from lightning_modules.structure.terms import reselected
+from lightning_modules.structure.orders import Fitted
+from lightning_modules.structure.sparsity import enriched, grows, pruned
 from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
 
 # The most states of all outputs together. Each output gets an equal share, and needs two.
 MOST_STATES = 20
-# The share by which dropping or adding terms may raise the held-out error.
-HARMLESS = 0.02
 T = TypeVar("T")
-
-
-class Judged(NamedTuple):
-    """A fit to a record, and its model as it would be delivered."""
-
-    fit: Fit[Simulation]
-    trial: Trial
-
-    @property
-    def error(self) -> float:
-        return self.trial.score.error
 
 
 class Linear(NamedTuple):
@@ -51,21 +38,6 @@ class Linear(NamedTuple):
     best: Judged
     ladders: list[list[Fitted]]
     chains: list[Fitted]
-
-
-def judged(fit: Fit[Simulation], record: Record) -> Judged:
-    return Judged(fit, record.study.trial(calibrated(fit)))
-
-
-def better(new: Judged, old: Judged, record: Record) -> Judged:
-    """The likelihood decides unless held-out data object, or clearly say otherwise."""
-    if judge.cost(new.fit.model) < judge.cost(old.fit.model):
-        return better(old, new, record)
-    price = min(judge.price(new.fit), judge.price(old.fit))
-    if judge.prefers(new.fit, old.fit, price, record.floor):
-        return new if new.error <= (1 + SIMPLER) * old.error else old
-    closer = new.fit.loss + record.floor < (1 - SIMPLER) * old.fit.loss
-    return new if closer and judge.confirms(new.trial, old.trial) else old
 
 
 def once(search: Callable[[Study], T]) -> Callable[[Study], T]:
@@ -127,40 +99,27 @@ def _search(record: Record) -> Linear:
         if count > 1:  # a system has one interpolation
             degrees = [ladders[0][-1].chain.degree]
             ladders[-1] = [_under(degrees[0], each, part) for each in ladders[-1]]
-    chains = [rungs[0] for rungs in ladders]
-    for place, (rungs, part) in enumerate(zip(ladders, parts, strict=True)):
-        chains[place] = orders.settled(chosen(rungs, chains, place, record), part)
+    chains = [*map(orders.settled, map(orders.chosen, ladders, parts), parts)]
     plain = [*map(orders.uncentred, chains, parts)]
-    best = sparse(judged(joined(plain, record), record), record, _couplings(plain))
+    best = judged(joined(plain, record), record)
+    coupled = enriched(best, record, _couplings(plain))
+    best = pruned(_stable(coupled, best, record), record)
     if count > 1:
         lags = _shortest_lags([each.chain for each in chains])
-        rival = sparse(_measured(record, lags, degrees[0]), record, [])
-        best = better(rival, best, record)
+        rival = pruned(_measured(record, lags, degrees[0]), record)
+        best = better(_stable(rival, best, record), best, record)
     return Linear(record, best, ladders, chains)
+
+
+def _stable(new: Judged, old: Judged, record: Record) -> Judged:
+    """The new model, unless it grows where the chains found that the data do not."""
+    return old if grows(new.fit.model, record) and not grows(old.fit.model, record) else new
 
 
 def _under(degree: int, found: Fitted, record: Record) -> Fitted:
     if found.chain.degree == degree:
         return found
     return orders.refined(orders.projected(replace(found.chain, degree=degree), record), record)
-
-
-def chosen(
-    options: Sequence[Fitted], chains: Sequence[Fitted], place: int, record: Record
-) -> Fitted:
-    """The best of the `options` for the output at this place, beside the others' `chains`."""
-    study, part, column = record.study, record.only(place), slice(place, place + 1)
-    own = replace(study.validation, states=study.validation.states[..., column])
-    entries = []
-    for option in options:
-        model = calibrated(joined([*chains[:place], option, *chains[place + 1 :]], record))
-        predicted = study.validated(model)[1].numpy()[..., column]
-        weights = study.weights(model, study.validation.states.numpy())[..., column]
-        entries.append(Judged(option.fit, Trial(model, score_of(predicted, own, weights))))
-    best = entries[0]
-    for entry in entries[1:]:
-        best = better(entry, best, part)
-    return next(option for option in options if option.fit is best.fit)
 
 
 def _couplings(chains: Sequence[Fitted]) -> list[Term]:
@@ -178,36 +137,6 @@ def _couplings(chains: Sequence[Fitted]) -> list[Term]:
 def _shortest_lags(chains: Sequence[Chain]) -> dict[int, float]:
     lags = [item for chain in chains for item in chain.having(LAGS).items()]
     return {key.column: lag for key, lag in sorted(lags, key=lambda item: -item[1])}
-
-
-def growth(model: Model) -> float:
-    """The largest real part of a pole, at the centre of the states and with no control."""
-    system = model.system
-    point = np.zeros((1, len(system.inputs)))
-    point[0, : len(system.states)] = system.centre
-    matrix = kernel.jacobians(model.held(), point)[1][0]
-    return float(np.linalg.eigvals(matrix).real.max()) if np.isfinite(matrix).all() else math.inf
-
-
-def sparse(start: Judged, record: Record, offered: Sequence[Term], linear: bool = True) -> Judged:
-    """With the terms that the judge prefers, among its own and the `offered` ones."""
-    if not math.isfinite(start.fit.loss) or len(start.fit.model.terms) > MOST_CANDIDATES:
-        return start
-    allowed = max(2 * growth(start.fit.model), HARMLESS / record.span)
-
-    def confirmed(new: Model, old: Model) -> bool:
-        after, before = (record.study.trial(model).score.error for model in (new, old))
-        stable = not linear or growth(new) <= allowed
-        return stable and after <= (1 + HARMLESS) * before + record.study.options["threshold"]
-
-    fit = reselected(
-        start.fit.of(start.trial.model),
-        __import__("types").SimpleNamespace(terms=lambda: offered),
-        STEPS,
-        record.floor,
-        confirmed,
-    )
-    return start if fit.model is start.trial.model else judged(fit, record)
 
 
 def _measured(record: Record, lags: dict[int, float], degree: int | None = None) -> Judged:

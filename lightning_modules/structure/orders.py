@@ -1,8 +1,9 @@
 """Searches for the chain of one output: its order, poles, dead times and direct terms."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,18 @@ import numpy as np
 from lightning_modules.fields.system import DIRECT
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.record import Record, polished
+from lightning_modules.fitting.record import STEPS, Record, better, judged, polished
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.structure.chains import GAIN, LAGS, LEVEL, POLE, Chain, Key, Plant
 from lightning_modules.structure.estimates import Estimate, estimates
+from lightning_modules.thresholds import UNSEEN_WORTH
 
 MOST_ORDER = 12
 # A window needs this many samples for each state, or its fitted start would explain them all.
 SAMPLES_FOR_STATE = 5
-# The candidates of each order that are fitted in full, and the steps of such a fit.
-FINALISTS, STEPS = 2, 15
+# The candidates of each order that are fitted in full.
+FINALISTS = 2
 # The share of the loss that a higher order must cut for the search to go on, unless it is priced less.
 PROGRESS = 0.1
 
@@ -65,13 +67,20 @@ def preferred(new: Fitted, old: Fitted, record: Record) -> bool:
     return judge.prefers(new.fit, old.fit, price, record.floor)
 
 
+def chosen(options: Sequence[Fitted], record: Record) -> Fitted:
+    """Among chains that run from simple to rich."""
+    entries = [judged(option.fit, record) for option in options]
+    best = reduce(lambda old, new: better(new, old, record), entries)
+    return next(option for option in options if option.fit is best.fit)
+
+
 def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> list[Fitted]:
-    """The best chain of each order, until two more states gain nothing."""
+    """The best chain of each order, until two more states gain nothing or only overfit."""
     seen = np.isfinite(record.truth).sum((1, 2))
     most = min(most, max(1, int(np.median(seen)) // SAMPLES_FOR_STATE))
     degrees, guesses = [*degrees], [*estimates(record)]
     found: list[Fitted] = []
-    leader = None
+    leader, lowest = None, math.inf
     for order in range(1, most + 1):
         blank = Chain.blank(record, found[-1].chain.degree if found else degrees[0])
         chains = [_seeded(blank, guess, order, record) for guess in guesses if order in guess.poles]
@@ -82,7 +91,9 @@ def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> li
         if others and least(others).fit.loss < (1 + PROGRESS) * best.fit.loss:
             best = least([best, refined(least(others), record)])
         found.append(best)
-        if leader is None or _progresses(best, leader, record):
+        error = judged(best.fit, record).error
+        lowest = min(lowest, error)
+        if leader is None or (error <= UNSEEN_WORTH * lowest and _progresses(best, leader, record)):
             leader = best
         stalled = order >= leader.chain.order + (1 if is_noise(leader.fit) else 2)
         if stalled or best.fit.loss <= record.floor or unknown_past(best, record):
@@ -154,7 +165,7 @@ def _reinterpolated(chain: Chain, degrees: list[int], record: Record) -> Iterato
 def interpolations(record: Record) -> list[int]:
     """The degrees that are allowed and differ, with the study's own first."""
     own, windows = record.study.structure.degree, record.windows
-    if record.study.options["interpolation"] != "auto":
+    if record.study.options["interpolation"] != "auto" or record.stride > 1:
         return [own]
     between = (windows.times[:, 1:] + windows.times[:, :-1]) / 2
     held, smooth = (windows.control.with_degree(k)(between).numpy() for k in (0, 3))

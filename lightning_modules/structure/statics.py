@@ -10,13 +10,12 @@ import numpy as np
 from lightning_modules.fields.networks import Network
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import DIRECT
-from lightning_modules.fitting.record import Record, states_of
+from lightning_modules.fitting.record import STEPS, Record, states_of
 from lightning_modules.structure.chains import GAIN, LAGS, POLE, Chain, Curve, Key, Plant
 from lightning_modules.structure.orders import (
     FINALISTS,
     MOST_ORDER,
     PROGRESS,
-    STEPS,
     Fitted,
     driven,
     further_poles,
