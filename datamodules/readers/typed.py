@@ -84,12 +84,16 @@ def _formulas(path: Path, title: str, places: set[tuple[int, int]]) -> dict[tupl
 
 
 def read_parquet(path: Path, request: Request) -> Table:
-    """A named index comes first. One without a name is the last column, `index`."""
     from pyarrow import parquet
 
     with reading(path), parquet.ParquetFile(path) as file:
         check_size(path, file.metadata.num_rows * file.metadata.num_columns)
         frame = file.read().to_pandas()
+    return table_of(path, frame, request)
+
+
+def table_of(path: Path, frame: pd.DataFrame, request: Request) -> Table:
+    """A named index comes first. One without a name is the last column, `index`."""
     index, asked = frame.index, "index" in map(plain, request.numeric)
     if any(index.names):
         levels = [k for k, name in enumerate(index.names) if name not in frame.columns]
