@@ -1,9 +1,7 @@
-"""A fitted field as a file that runs without fieldfit: ONNX, or a torch.export program."""
+"""A fitted model as a file that runs without fieldfit: for NumPy, ONNX or torch.export."""
 
-import functools
 import json
 import logging
-import operator
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,62 +15,61 @@ from datamodules.errors import InputError
 from datamodules.readers.writing import check_output
 from lightning_modules.base import FieldModel
 from lightning_modules.fields.evaluator import FUNCTIONS, Evaluator
-from lightning_modules.fields.expressions import TIME, nodes, output
-from lightning_modules.fields.system import ORDER, Model
-from lightning_modules.reporting.equations import direct_gains, name_of, rate_units
+from lightning_modules.fields.system import Model
+from lightning_modules.interface import Interface
+from lightning_modules.numpy_source import source
 
-FORMATS = (".onnx", ".pt2")
+FORMATS = (".onnx", ".pt2", ".py")
 # onnxruntime has had float64 kernels for these forms far longer than for the usual ones.
 PORTABLE = FUNCTIONS | {
     "cos": lambda x: 1 - 2 * torch.sin(x / 2) ** 2,
+    "tan": lambda x: torch.sin(x) / (1 - 2 * torch.sin(x / 2) ** 2),
     "silu": lambda x: x / 2 * (1 + torch.tanh(x / 2)),
 }
 
 
-class Rates(nn.Module):
-    """From (rows, inputs) to (rows, states), both in the user's units and in float64."""
+class _Field(nn.Module):
+    """From (rows, inputs) to (rows, values) for each result. Rates alone come without a tuple."""
 
-    def __init__(self, model: Model, timed: bool) -> None:
+    def __init__(self, model: Model, interface: Interface) -> None:
         super().__init__()
-        system, evaluator = model.system, Evaluator(model, functions=PORTABLE)
-        used = {*nodes([*system.rates, *(term.expr for term in system.terms)]), *[TIME] * timed}
-        inputs = [k for k in system.inputs if k.op in ("state", "control") or k in used]
-        self.metadata: dict[str, Any] = {
-            "kind": "PDE" if system.domain else "ODE",
-            "inputs": [name_of(leaf, system) for leaf in inputs],
-            "states": [*system.states],
-            "controls": [*system.controls],
-            "alpha": 1.0,
-        }
-        if system.domain:
-            self.metadata |= {"space": [*system.domain.axes], "periods": [*system.domain.periods]}
-        if system.orders:  # whose inputs are what is measured
-            inputs[: len(system.outputs)] = map(output, range(len(system.outputs)))
-            alpha, direct = (
-                model.parameters[ORDER].values.squeeze().tolist(),
-                direct_gains(model).tolist(),
-            )
-            self.metadata |= {"kind": "FDE", "alpha": alpha, "direct": direct}
-        sums = [functools.reduce(operator.add, parts) for parts in system.summands()]
-        scaled = [rate * unit for rate, unit in zip(sums, rate_units(model).tolist(), strict=True)]
-        self._inputs, self._rates = inputs, evaluator.function(scaled, inputs)
+        evaluator, self._inputs = Evaluator(model, functions=PORTABLE), interface.inputs
+        self._results = [evaluator.function(e, self._inputs) for e in interface.results.values()]
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._rates(dict(zip(self._inputs, inputs.unbind(-1), strict=True))).T
+    def forward(self, inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        leaves = dict(zip(self._inputs, inputs.unbind(-1), strict=True))
+        results = tuple(result(leaves).T for result in self._results)
+        return results if len(results) > 1 else results[0]
 
 
 def export(model: FieldModel, path: str | Path, keep: Iterable[str] = ()) -> dict[str, Any]:
-    """Write the model's field to an .onnx or .pt2 file, unless that is one of those to `keep`.
+    """Write the model to a .py, .onnx or .pt2 file, unless that is one of those to `keep`.
 
     Gives the metadata that went with it.
     """
-    path = Path(path).expanduser()
+    path, fitted = Path(path).expanduser(), model.fitted
     check_output(path, keep, FORMATS)
-    rates = Rates(model.fitted, bool(model.hparams.get("time_input"))).eval()
-    example = (torch.ones(3, len(rates.metadata["inputs"]), dtype=torch.float64),)
+    suffix, timed = path.suffix.lower(), bool(model.hparams.get("time_input"))
+    interface = Interface.of(fitted, timed, from_outputs=suffix != ".py")
+    with replacing(path) as temporary:
+        if suffix == ".py":
+            temporary.write_text(source(fitted, interface), encoding="utf-8")
+        elif suffix == ".onnx":
+            _save_onnx(_traced(fitted, interface), interface.metadata, temporary)
+        else:
+            files = {"fieldfit.json": json.dumps(interface.metadata)}
+            with temporary.open("wb") as file, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "No complete tensor")  # the weights are views
+                torch.export.save(_traced(fitted, interface), file, extra_files=files)
+    return interface.metadata
+
+
+def _traced(model: Model, interface: Interface) -> torch.export.ExportedProgram:
+    field = _Field(model, interface).eval()
+    example = (torch.ones(3, len(interface.inputs), dtype=torch.float64),)
     try:
         program = torch.export.export(
-            rates, example, dynamic_shapes=({0: torch.export.Dim("rows")},)
+            field, example, dynamic_shapes=({0: torch.export.Dim("rows")},)
         )
     except Exception as error:  # a user's own network may do what cannot be traced
         raise InputError(
@@ -80,14 +77,7 @@ def export(model: FieldModel, path: str | Path, keep: Iterable[str] = ()) -> dic
         ) from error
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # which holds the paths of this machine
-    with replacing(path) as temporary:
-        if path.suffix.lower() == ".onnx":
-            _save_onnx(program, rates.metadata, temporary)
-        else:
-            files = {"fieldfit.json": json.dumps(rates.metadata)}
-            with temporary.open("wb") as file:
-                torch.export.save(program, file, extra_files=files)
-    return rates.metadata
+    return program
 
 
 def _save_onnx(program: torch.export.ExportedProgram, metadata: dict[str, Any], path: Path) -> None:
@@ -95,7 +85,7 @@ def _save_onnx(program: torch.export.ExportedProgram, metadata: dict[str, Any], 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         converted = torch.onnx.export(
-            program, input_names=["inputs"], output_names=["rates"], verbose=False
+            program, input_names=["inputs"], output_names=metadata["results"], verbose=False
         )
     assert converted is not None
     converted.model.metadata_props.update({k: json.dumps(value) for k, value in metadata.items()})

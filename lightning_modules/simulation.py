@@ -1,174 +1,258 @@
 """`model.simulate`: arrays in the caller's layout, to `Trajectories` and back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from datetime import date, timedelta
-from typing import Any
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.errors import InputError, require
-from datamodules.trajectories import Trajectories
-from lightning_modules.evaluation import Forecaster
+from datamodules.errors import require
+from datamodules.trajectories import Names, Trajectories
+from lightning_modules.arguments import Function, as_controls, as_tensor, as_times, with_parameters
+from lightning_modules.fields import expressions
 from lightning_modules.fields.kernel import compiles
+from lightning_modules.fields.system import Model, System
+from lightning_modules.fitting.forecast import forecast, latest_states
+from lightning_modules.fitting.gaps import within_history
+from lightning_modules.fitting.remembering import origins
+from lightning_modules.flows.ordinary import TIGHTEST
+from lightning_modules.gradients import Graph, joined
+from lightning_modules.interface import in_states
 from solvers import SolverError
-from solvers.controls import DEGREE, Control, NoControl, Pieces, approximated, from_samples
-
-# A control function is first looked at on this many pieces, however few the times asked for.
-SCANNED = 2048
+from solvers.controls import Control
 
 
-def _tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu().double()
-    return torch.from_numpy(np.array(values, dtype=np.float64))
+class Given(NamedTuple):
+    """See `Usable.simulate`."""
+
+    y0: Any
+    state: Any
+    history: Any
+    controls: Any
+    parameters: Mapping[str, Any] | None
 
 
-def _times(t: Any) -> Tensor:
-    """Dates and durations count in seconds, as those of a file do."""
-    if not isinstance(t, Tensor) and (given := np.asarray(t)).dtype.kind in "mMO" and given.size:
-        if isinstance(given.flat[0], date | timedelta | np.datetime64 | np.timedelta64):
-            since = (
-                given
-                if isinstance(given.flat[0], timedelta | np.timedelta64)
-                else given - given[:1]
-            )
-            t = np.asarray(since, "m8[ns]") / np.timedelta64(1, "s")
-    return _tensor(t)
+class _Start(NamedTuple):
+    """`values` are (batch, samples, *grid, channels), and `lead` is the caller's ([batch,] *grid).
+
+    `bare` says that the caller has left out the last axis, for a lone channel.
+    """
+
+    kind: str  # y0, state or history
+    values: Tensor
+    lead: tuple[int, ...]
+    bare: bool
+
+    def shaped(self, paths: Tensor) -> Tensor:
+        last = () if self.bare and paths.shape[-1] == 1 else paths.shape[-1:]
+        return paths.transpose(0, 1).reshape(paths.shape[1], *self.lead, *last)
 
 
-@dataclass(frozen=True)
-class _Function(Control):
-    """The caller's own function of one time, for a batch whose members share their times."""
-
-    function: Callable[[Any], Any]
-    origin: float
-    shape: tuple[int, ...]
-    rows: Tensor
-    tensors: bool  # whether it takes its time as a tensor, or as a float
-
-    def __call__(self, t: Tensor) -> Tensor:
-        times, places = (self.origin + t.cpu()).unique(return_inverse=True)
-        if self.tensors:
-            values = torch.stack([_tensor(self.function(time)) for time in times])
-        else:
-            values = _tensor([self.function(time) for time in times.tolist()])
-        values = _broadcast(values, (len(times), *self.shape))
-        return values[places, self.rows[:, None]].to(t.device)
-
-    def take(self, rows: Tensor) -> Control:
-        return replace(self, rows=self.rows[rows.cpu()])
-
-    def pieces(self, times: Tensor) -> Pieces:
-        return approximated(self, times, max(SCANNED, times.shape[1] // 4))
-
-    def events(self, times: Tensor) -> Tensor:
-        """Times that share out its movement evenly, for a solver that looks only at its own."""
-
-        def summary(t: Any) -> list[float]:
-            values = _tensor(self.function(t))
-            return [float(values.mean()), float(values.square().mean().sqrt())]
-
-        lone = replace(self, function=summary, shape=(1, 2), rows=self.rows.new_zeros(1))
-        knots, powers, *_ = lone.pieces(times[None])
-        knots = np.append(knots[0], times[-1])
-        moves = abs(
-            np.diff(np.append(powers[DEGREE, 0], lone(times[None, -1:])[0], 0), axis=0)
-        ).sum(1)
-        levels = np.floor(np.append(0, moves.cumsum()) / (moves.sum() + 1e-300) * 128)
-        crossed = np.flatnonzero(np.diff(levels))
-        return torch.from_numpy(knots[np.union1d(crossed, crossed + 1)])
+def _axes(system: System) -> tuple[str, ...]:
+    return system.domain.axes if system.domain else ()
 
 
-def _broadcast(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """From controls with a first axis of times, to (times, batch, *grid, controls)."""
-    given = tuple(values.shape[1:])
-    if shape[-1] == 1 and (values.ndim == 1 or values.shape[-1] != 1):
-        values = values[..., None]
-    values = values.view(len(values), *[1] * max(0, len(shape) - values.ndim), *values.shape[1:])
-    try:
-        return values.expand(shape)
-    except RuntimeError:
-        raise InputError(f"controls of shape {given} at each time do not fit {shape[1:]}") from None
+def _untold(system: System) -> int:
+    """How many states have no written start, and are no constant of a trajectory."""
+    moving = {term.rate for term in (*system.terms, *system.jumps)}
+    moving |= {k for k, rate in enumerate(system.rates) if rate != expressions.ZERO}
+    moving |= {expr.value for expr in system.outputs if expr.op == "state"}
+    return len(moving - {place for place, _ in system.starts})
 
 
-def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """Whether controls of this shape can be read as constants."""
-    given = (*given, 1) if shape[-1] == 1 and given[-1] != 1 else given
-    return len(given) <= len(shape) and all(
-        a in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)
+def _start(system: System, given: Given) -> _Start:
+    kinds = [kind for kind in ("y0", "state", "history") if getattr(given, kind) is not None]
+    measured, axes = len(system.measured), len(_axes(system))
+    if not kinds and not axes and not _untold(system):
+        sampled = given.controls is not None and not callable(given.controls)
+        drive = as_tensor(given.controls).shape if sampled else ()
+        batch = tuple(drive[1:2]) if len(drive) == 3 else ()
+        nothing = torch.full((math.prod(batch), 1, measured), math.nan, dtype=torch.float64)
+        return _Start("y0", nothing, batch, False)
+    require(len(kinds) == 1, "pass one of y0, state and history")
+    kind, values = kinds[0], as_tensor(getattr(given, kinds[0]))
+    require(
+        kind == "history" or np.isfinite(values.detach().numpy()).all(), f"{kind} must be finite"
     )
+    values = values if kind == "history" else values[None]
+    require(values.ndim and len(values), "the history must be from 1 to len(t) samples long")
+    shape = tuple(values.shape[1:])
+    if kind == "y0" and system.hides_states and shape[-1:] == (len(system.states),):
+        kind = "state"
+    names = system.states if kind == "state" else system.measured
+    bare = len(names) == 1 and (len(shape) == axes or shape[-1:] != (1,))
+    values = values[..., None] if bare else values
+    require(
+        values.ndim - axes in (2, 3) and values.shape[-1] == len(names),
+        f"a state of shape {shape} does not fit ([batch,] {'*grid, ' * bool(axes)}{len(names)}), "
+        f"for {', '.join(names)}",
+    )
+    require(
+        kind == "state" or system.start_prior or len(values) * measured >= _untold(system),
+        f"this model has hidden states, which {len(values)} sample(s) do not tell: "
+        f"pass history=, or state= with {', '.join(system.states)}",
+    )
+    batched = values.reshape(len(values), -1, *values.shape[-1 - axes :]).transpose(0, 1)
+    return _Start(kind, batched, tuple(values.shape[1:-1]), bare)
 
 
-def _control(controls: Any, t: Tensor, shape: tuple[int, ...], tensors: bool) -> Control:
-    """`shape` is (batch, *grid, controls)."""
-    if shape[-1] == 0:
-        require(controls is None, "this model has no controls")
-        return NoControl()
-    require(controls is not None, f"this model needs {shape[-1]} control(s): pass controls=")
-    if callable(controls):
-        return _Function(controls, float(t[0]), shape, torch.arange(shape[0]), tensors)
-    values = _tensor(controls)
-    require(values.isfinite().all(), "the controls must be finite")
-    sampled = values.ndim >= 1 and len(values) == len(t) and (values.ndim > 1 or shape[-1] == 1)
-    if sampled and len(t) > 1 and _fits(values.shape, shape):
-        raise InputError(
-            f"controls of shape {tuple(values.shape)} may be samples at the {len(t)} times or "
-            f"constants; give them the full shape {(len(t), *shape)}"
+def _overruled(model: Model, start: _Start) -> Model:
+    """Without the written starts of the states that the caller has given."""
+    system = model.system
+    if not system.starts or start.kind == "history" or start.values.isnan().all():
+        return model
+    kept = (term for term in system.starts if expressions.state(term.rate) not in system.outputs)
+    return model.where(starts=() if start.kind == "state" else tuple(kept))
+
+
+def _exposed(model: Model) -> Model:
+    """With all of its states measured, and nothing else."""
+    system = model.system
+    if system.measures_states and not system.hides_states:
+        return model
+    if "exposed" not in system.compiled:
+        plain = partial(in_states, system)
+        system.compiled["exposed"] = replace(
+            system,
+            measured=system.states,
+            outputs=system.inputs[: len(system.states)],
+            output_spread=system.spread,
+            rates=tuple(map(plain, system.rates)),
+            terms=tuple(term._replace(expr=plain(term.expr)) for term in system.terms),
         )
-    values = _broadcast(values if sampled else values[None], (len(t), *shape))
-    times = (t - t[0]).expand(shape[0], -1)
-    return from_samples(times, values.transpose(0, 1), torch.full(shape[:1], len(t)))
+    return Model(system.compiled["exposed"], model.parameters)
 
 
-def simulate(model: Forecaster, y0: Any, t: Any, controls: Any, history: Any) -> Any:
-    names, given = model.names, y0 if history is None else history
-    require((y0 is None) != (history is None), "pass either y0 or history")
-    known, times = _tensor(given), _times(t)
-    known = known[None] if history is None else known
+def _data(model: Model, known: Tensor, times: Tensor, control: Control) -> Trajectories:
+    system, (count, samples) = model.system, known.shape[:2]
+    states = known.new_full((count, len(times), *known.shape[2:]), math.nan)
+    states[:, :samples] = known
+    names = Names(system.measured, system.controls, _axes(system))
+    periods = system.domain.periods if system.domain else ()
+    context = torch.full((count,), samples)
+    return Trajectories(times.repeat(count, 1), states, control, names, context, periods)
+
+
+@torch.no_grad()
+def _solved(
+    model: Model, known: Tensor, times: Tensor, control: Control, device: torch.device
+) -> Tensor:
+    """What is measured, from these first samples of it."""
+    system, samples, steps = model.system, known.shape[1], times
+    if isinstance(control, Function) and (system.domain or system.orders or not compiles(model)):
+        events = control.events(times)
+        steps = torch.cat([times, events[events > times[samples - 1]]]).unique()
+    data = _data(model, known, steps, control)
+    paths = forecast(model, data, device=device)
+    if samples > 1 and known.isnan().any():
+        inside = within_history(model, data, device)
+        paths = torch.where(inside.isnan(), paths, inside)
+    return paths if steps is times else paths[:, torch.searchsorted(steps, times)]
+
+
+@torch.no_grad()
+def _whole(
+    model: Model, start: _Start, times: Tensor, control: Control, device: torch.device
+) -> Tensor:
+    """All of the states, from the last sample of the start on."""
+    known, samples = start.values.detach(), start.values.shape[1]
+    if start.kind != "state" and model.system.domain:
+        known = known[:, -1:]
+    elif start.kind != "state":
+        history = _data(model, known, times[:samples], control)
+        fractional = bool(model.system.orders)
+        found = origins(model, history) if fractional else latest_states(model, history, TIGHTEST)
+        known = torch.from_numpy(found)[:, None]
+    return _solved(_exposed(model), known, times[samples - 1 :], control, device)
+
+
+def _differentiable(graph: Graph, start: _Start, solved: Tensor) -> Tensor:
+    """The outputs and then the states, side by side, with their gradients."""
+    if start.kind == "history":  # whose fitted state is a constant
+        start = start._replace(kind="state", values=solved[:, :1])
+    first = start.values[:, 0]
+    states = graph.states(solved, graph.start(solved[:, 0], first) if start.kind == "y0" else first)
+    both = torch.cat([graph.outputs(states), states], -1)
+
+    @torch.no_grad()
+    def result(model: Model) -> Tensor:
+        moved = _whole(model, start, graph.times, graph.control, solved.device)
+        return torch.cat([replace(graph, model=model).outputs(moved), moved], -1)
+
+    for weight, later, sooner in graph.nudged():
+        both = both + (weight - weight.detach()) * (result(later) - result(sooner))
+    return both
+
+
+def _check_finite(paths: Tensor, times: Tensor) -> None:
+    lost = np.isnan(paths.numpy()).any(tuple(range(2, paths.ndim)))
+    for sample, step in np.argwhere(lost)[:1].tolist():
+        raise SolverError("the simulation diverges", float(times[step]), sample)
+
+
+def _check_wishes(system: System, start: _Start, gradients: bool, return_state: bool) -> None:
+    require(not (gradients and system.domain), "a PDE's simulation has no gradients")
     require(
-        times.ndim == 1 and times.isfinite().all() and (times.diff() > 0).all(),
-        "t must be increasing times",
+        not (gradients and start.kind == "history" and start.values.requires_grad),
+        "a history has no gradients; get its state with return_state=True, and pass state=",
     )
-    require(1 <= len(known) <= len(times), "the history must be from 1 to len(t) samples long")
-    require(history is not None or known.isfinite().all(), "y0 must be finite")
     require(
-        len(known) > model.structure.hidden,
-        "this model has hidden states, which one sample does not tell: pass history=",
+        not (system.orders and start.values.shape[1] > 1 and (gradients or return_state)),
+        "no state holds a fractional system's memory of a history, so states and gradients need "
+        "y0 or state= at its origin",
     )
-    shape, axes = known.shape[1:], len(names.space)
-    if len(names.states) == 1 and (len(shape) == axes or shape[-1] != 1):
-        known = known[..., None]
+
+
+def simulate(module: Any, y0: Any, t: Any, controls: Any, history: Any) -> Any:
+    return run(module.fitted, t, Given(y0, None, history, controls, None), False, module.device)
+
+
+def run(model: Model, t: Any, given: Given, return_state: bool, device: torch.device) -> Any:
+    start, clock = _start(model.system, given), as_times(t)
+    count, samples, *grid, _ = start.values.shape
+    require(samples <= len(clock), "the history must be from 1 to len(t) samples long")
+    model, values = with_parameters(_overruled(model, start), given.parameters or {})
+    system, known, last, times = model.system, start.values, samples - 1, clock - clock[0]
     require(
-        known.ndim - axes in (2, 3) and known.shape[-1] == len(names.states),
-        f"a state of shape {tuple(shape)} does not fit ([batch,] "
-        f"{'*grid, ' * bool(axes)}{len(names.states)})",
+        not (system.jumps and callable(given.controls)),
+        "a dose is given at a sample, so this model takes its controls as samples at t",
     )
-    known = known.reshape(len(known), -1, *known.shape[-1 - axes :]).transpose(0, 1)
-    system, count, asked = model.fitted.system, known.shape[1], times - times[0]
-    drive = (len(known), *known.shape[2:-1], len(names.controls))
-    control, steps = _control(controls, times, drive, isinstance(given, Tensor)), asked
-    if isinstance(control, _Function) and (
-        system.domain or system.orders or not compiles(model.fitted)
-    ):
-        events = control.events(asked)
-        steps = torch.cat([asked, events[events > asked[count - 1]]]).unique()
-    states = known.new_full((len(known), len(steps), *known.shape[2:]), torch.nan)
-    states[:, :count] = known
-    periods, context = (
-        system.domain.periods if system.domain else (),
-        torch.full((len(known),), count),
+    like = getattr(given, start.kind)
+    tensors, drive = isinstance(like, Tensor), (count, *grid, len(system.controls))
+    control, traced = as_controls(given.controls, clock, drive, system.degree, tensors)
+    gradients = torch.is_grad_enabled() and bool(
+        traced or known.requires_grad or values.requires_grad
     )
-    data = Trajectories(steps.repeat(len(known), 1), states, control, names, context, periods)
-    states = torch.where(states.isfinite(), states, model.forecast(data, fill=True))
-    states = states if steps is asked else states[:, torch.searchsorted(steps, asked)]
-    lost = torch.nonzero(states[:, count:].isnan().flatten(2).any(-1))
-    if len(lost):
-        sample, step = lost[0].tolist()
-        raise SolverError("the simulation diverges", float(times[count + step]), sample)
-    states = states.transpose(0, 1).reshape(len(times), *shape)
-    if isinstance(given, Tensor):
-        return states.to(given.device, given.dtype if given.is_floating_point() else None)
-    return states.numpy()
+    _check_wishes(system, start, gradients, return_state)
+
+    graph = Graph(model, values, traced or control, times[last:], count)
+    if start.kind == "state" or gradients or return_state:
+        states = _whole(model, start, times, control, device)
+        _check_finite(states, clock[last:])
+    with torch.no_grad():
+        if start.kind == "state":
+            outputs = graph.outputs(states)
+        else:
+            outputs = _solved(model, known.detach(), times, control, device)
+    _check_finite(outputs[:, samples:], clock[samples:])
+    if gradients:
+        sizes = [len(system.measured), len(system.states)]
+        shown, states = _differentiable(graph, start, states).split(sizes, -1)
+        outputs = torch.cat([outputs[:, :last], joined(outputs[:, last:], shown)], 1)
+    if start.kind != "state":
+        outputs[:, :samples] = torch.where(known.isnan(), outputs[:, :samples], known)
+
+    def returned(paths: Tensor) -> Any:
+        paths = start.shaped(paths)
+        if tensors:
+            return paths.to(like.device, like.dtype if like.is_floating_point() else None)
+        return paths if gradients else paths.numpy()
+
+    if not return_state:
+        return returned(outputs)
+    unknown = states.new_full((count, last, *states.shape[2:]), math.nan)
+    return returned(outputs), returned(torch.cat([unknown, states], 1))

@@ -1,18 +1,22 @@
-"""The Trainer's settings for a fit, and a fit on arrays in memory."""
+"""The Trainer's settings for a fit, and a fit on data in memory."""
 
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
+import pandas as pd
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from threadpoolctl import threadpool_limits
 
-from datamodules.errors import require
+from datamodules.errors import InputError, require
+from datamodules.file import FileData
+from datamodules.frame import OPTIONS, FrameData
 from datamodules.memory import ArrayData
 from lightning_modules.base import FieldModel
 from lightning_modules.fnode import FNODE
@@ -93,39 +97,69 @@ def running() -> Iterator[None]:
                 logger.setLevel(level)
 
 
+def _successor(fitted: FieldModel) -> FieldModel:
+    """A new model with the same options, whose fit starts from this one and leaves it as it is."""
+    options = {name: value for name, value in fitted.hparams.items() if not name.startswith("_")}
+    model = type(fitted)(**options)
+    model.restored, model.structure = fitted.restored, fitted.structure
+    return model
+
+
+def _table(frame: pd.DataFrame, columns: dict[str, Any], model: FieldModel) -> FileData:
+    """A fitted model's names are the defaults, and columns that have them go in its order."""
+    if model.restored is None:
+        return FrameData(frame, **columns)
+    own = {"states": [*model.names.states], "controls": [*model.names.controls]}
+    columns = own | {name: value for name, value in columns.items() if value is not None}
+    for kind, names in own.items():
+        if pd.api.types.is_list_like(columns[kind]) and {*columns[kind]} == {*names}:
+            columns[kind] = names
+    return FrameData(frame, **columns)
+
+
 def fit(
     t: Any,
-    y: Any,
+    y: Any = None,
     controls: Any = None,
     *,
     space: Mapping[str, Any] | None = None,
     names: Sequence[str] | None = None,
     model: FieldModel | None = None,
     seed: int = 0,
-    **trainer: Any,
+    **options: Any,
 ) -> FieldModel:
-    """The model behind arrays or tensors in memory. Nothing is written to disk.
+    """The model behind a DataFrame, or behind arrays or tensors. Nothing is written to disk.
 
     Args:
-        t: Increasing times.
-        y: The states, as (len(t), [trajectories,] *grid, states), with NaN for what is missing.
-        controls: Their samples, with the same axes as `y` up to the last.
-        space: For a PDE, the name and the coordinates of each axis of the periodic grid.
-        names: Of the states and then the controls.
-        model: An unfitted one, such as `NeuralFDE()`. By default `FNODE()`.
+        t: A DataFrame, or increasing times.
+        y: With times, the states as (len(t), [trajectories,] *grid, states), NaN where missing.
+        controls: A DataFrame's columns, or samples with the same axes as `y` up to the last.
+        space: For a PDE, the name and the coordinates of each axis of the grid.
+        names: Of the arrays' states and then their controls.
+        model: Such as `NeuralFDE()`, and by default `FNODE()`. One that has been fitted is the
+            start of a new one, and stays as it is.
         seed: Of the network's start and the batches.
-        trainer: Options for Lightning's Trainer.
+        options: For a DataFrame, the command's `time`, `dt`, `states`, `trajectory`, `rows`,
+            `origin`, `date_format`, `split` and `long`. All others go to Lightning's Trainer.
     """
     model = FNODE() if model is None else model
-    require(model.restored is None, "this model has been fitted already; pass a new one")
-    data = ArrayData(t, y, controls, space, names)
-    silent: dict[str, Any] = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-    }
+    require(isinstance(model, FieldModel), "model must be one such as FNODE(), or load(path)")
+    model = model if model.restored is None else _successor(model)
+    columns = {name: options.pop(name) for name in OPTIONS if name in options}
+    for name in options.keys() - signature(Trainer.__init__).parameters:
+        raise InputError(f"{name} is not an option of fit, nor one of Lightning's Trainer")
+    if isinstance(t, pd.DataFrame) and y is None:
+        require(space is None and names is None, "a DataFrame takes states=, not names or space")
+        data = _table(t, columns | {"controls": controls}, model)
+    else:
+        require(y is not None, "pass a DataFrame, or the times and the states")
+        require(not columns, f"{', '.join(columns)}: these options are for a DataFrame")
+        if names is None and model.restored is not None:
+            names = [*model.names.states, *model.names.controls]
+        data = ArrayData(t, y, controls, space, names)
+    silent = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     with running(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        runner = without_hpc_checkpoints(checked(Trainer(**TRAINER | silent | trainer)))
-        runner.fit(model, datamodule=data)
+        trainer = without_hpc_checkpoints(checked(Trainer(**TRAINER | silent | options)))
+        trainer.fit(model, datamodule=data)
     return model.eval()

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from pymittagleffler import mittag_leffler
@@ -39,6 +40,52 @@ def test_a_saved_model_opens_in_python_and_in_the_commands(arrays, duffing, tmp_
     assert '"test/diverged": 0' in (tmp_path / "metrics.json").read_text()
 
 
+def test_a_dataframe_gives_the_model_that_its_file_does(duffing, oscillator):
+    frame = duffing(6, 0)
+    model = fit(frame, time="t", states=frame.columns[2:4], controls="u", trajectory="run")
+    assert model.equation == load(oscillator.checkpoint).equation
+    assert model.equation.splitlines()[1] in repr(model)
+    pd.testing.assert_frame_equal(frame, duffing(6, 0))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2024-03-30", periods=40, freq="2s", tz="Europe/Rome"),
+        pd.timedelta_range(0, periods=40, freq="2s", name="since"),
+        np.arange(40) * 2.0,
+    ],
+)
+def test_an_index_of_times_is_the_time(index):
+    frame = pd.DataFrame({"T (°C)": np.exp(-0.1 * np.arange(40))}, index)
+    assert pytest.approx(-0.05, rel=1e-4) == fit(frame, states="T (°C)").linearise([1]).A
+
+
+def test_a_fitted_model_is_a_start_and_stays_as_it_is(oscillator, table):
+    first = load(oscillator.checkpoint)
+    before = first.equation
+    frame = table(lambda x, v, u: [v, u - 2 * x - 0.4 * v - 0.5 * x**3], 4, 1)
+    second = fit(frame, time="t", states=["v", "x"], trajectory="run", model=first)
+    assert second.schedule.record[0][0] == "given model"
+    assert second.coefficients()["v': x"] == pytest.approx(-2, abs=1e-3)
+    assert first.equation == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"time": "t", "states": "z"}, "'z'"),
+        ({"time": "t", "state": "x"}, "state is not an option"),
+        ({"states": "x"}, "time"),
+        ({"time": "t", "states": "x", "controls": np.zeros((121, 2))}, "names of columns"),
+        ({"time": "t", "states": "x", "model": FNODE}, r"FNODE\(\)"),
+    ],
+)
+def test_bad_options_for_a_dataframe_are_named(options, cause, duffing):
+    with pytest.raises(InputError, match=cause):
+        fit(duffing(1, 0), **options)
+
+
 def test_one_curve_with_memory_at_whole_numbered_times():
     t = np.arange(60)
     model = fit(t, mittag_leffler(-0.3 * t**0.7, 0.7, 1.0).real, model=NeuralFDE(interval=False))
@@ -62,7 +109,7 @@ def test_the_refit_takes_second_order_steps_only_if_they_are_allowed(allowed, ar
 def test_a_field_on_a_grid():
     t, x = np.linspace(0, 1, 80), np.arange(32) * 2 * np.pi / 32
     y = sum(np.exp(-0.2 * k * k * t)[:, None] * np.sin(k * x + k) for k in (1, 2, 3))
-    assert fit(t, y, space={"x": x}).equation == "dy/dt = 0.2 y_xx"
+    assert fit(t, y, space={"x": x}).equation == "y' = 0.2*y_xx"
 
 
 @pytest.mark.parametrize(

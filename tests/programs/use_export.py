@@ -1,6 +1,7 @@
 """Solves an exported ODE with SciPy, as a user without fieldfit would. Prints what it found."""
 
 import json
+import runpy
 import sys
 
 import numpy as np
@@ -15,6 +16,14 @@ if path.endswith(".onnx"):
 
     def field(inputs):
         return session.run(None, {"inputs": inputs})[0]
+
+elif path.endswith(".py"):
+    own = runpy.run_path(path)
+    metadata = {"inputs": own["STATES"] + own["CONTROLS"], "alpha": own["ALPHA"]}
+    assert "torch" not in sys.modules
+
+    def field(inputs):
+        return own["rates"](0, inputs[:, :2], inputs[:, 2:])
 
 else:
     import torch
