@@ -172,6 +172,16 @@ class Model:
     def held(self, *but: str) -> "Model":
         return Model(self.system, self.parameters.held(*but))
 
+    def rewritten(self, changes: dict[Expr, Expr]) -> "Model":
+        """With these parts replaced, wherever they stand."""
+        parts: dict[str, tuple] = {}
+        for name in ("rates", "outputs"):
+            parts[name] = tuple(substituted(expr, changes) for expr in getattr(self.system, name))
+        for name in ("terms", "delays", "starts", "jumps"):
+            pairs = getattr(self.system, name)
+            parts[name] = tuple(type(k)(k[0], substituted(k[1], changes)) for k in pairs)
+        return self.where(**parts)
+
     def with_terms(self, terms: Mapping[Term, float]) -> "Model":
         """In place of those that it has."""
         return self.where(terms=tuple(terms)).with_block(TERMS, Block.of([*terms.values()]))

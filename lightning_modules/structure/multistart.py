@@ -1,0 +1,182 @@
+"""The optima of written equations, from many first guesses that each climb a ladder of windows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_modules.fields.expressions import call, parameter
+from lightning_modules.fields.language import Unknown, line_of
+from lightning_modules.fields.parameters import Block
+from lightning_modules.fields.system import NAMED, Model
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.ladder import GROWTH, Rung, climbed
+from lightning_modules.fitting.simulation import Simulation, tuned
+from lightning_modules.structure.decades import Decades
+from lightning_modules.thresholds import HOPELESS, TINY, WHITE
+
+# In a round: the guesses that are drawn, and those of them that are followed downhill.
+DRAWN, FOLLOWED = 32, 6
+# The search ends once so many guesses have led to the best optimum, if that leaves only noise.
+AGREEING = 3
+SIGNS = "signs"
+
+
+class Optimum(NamedTuple):
+    fit: Fit
+    level: int
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        """A fit on longer windows has passed a harder test, unless it has failed it."""
+        return not self.fit.mean <= HOPELESS, -self.level, self.fit.mean
+
+    def ties(self, other: "Optimum") -> bool:
+        return self.level == other.level and _same_loss(self.fit, other.fit)
+
+
+def _same_loss(first: Fit, second: Fit) -> bool:
+    return abs(first.mean - second.mean) <= first.precision * first.mean + TINY**2
+
+
+def downhill(fit: Fit, iterations: int = 25) -> Fit:
+    fit = fit.minimised(iterations, tolerance=1e-4, damping=1e-4)
+    while isinstance(fit.residual, Simulation) and math.isfinite(fit.loss):
+        closer = tuned(fit)
+        if closer is fit or not math.isfinite(closer.loss):
+            break
+        fit = closer.minimised(iterations, tolerance=1e-4)
+        if fit.model.system.orders:  # whose flow can always be tuned again
+            break
+    return fit
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Attributes:
+    model: The centre of its block `NAMED` holds the user's guesses, with zero for none.
+    matching: A rung that needs no simulation, if all states are measured.
+    rounds: The most.
+    """
+
+    model: Model
+    unknowns: tuple[Unknown, ...]
+    decades: Decades
+    rungs: Sequence[Rung]
+    matching: Rung | None
+    rounds: int
+    seed: int
+
+    @cached_property
+    def _logarithmic(self) -> Model:
+        """In which no step can change a sign, and a step across decades is short."""
+        count = len(self.model.system.names)
+        named = (parameter(NAMED, k) for k in range(count))
+        changes = {p: parameter(SIGNS, k) * call("exp", p) for k, p in enumerate(named)}
+        return self.model.rewritten(changes)
+
+    def _by_decades(self, fit: Fit) -> Fit:
+        values, free, low, high, *_ = fit.model.parameters[NAMED]
+        if not (len(values) and values.all()):
+            return fit
+        signs, logs = np.sign(values), np.log(abs(values))
+        ends = np.log(np.sort([signs * low, signs * high], 0).clip(min=1e-300))
+        block = Block.of(logs, free, np.fmax(ends[0], logs - 25), np.fmin(ends[1], logs + 25))
+        model = Model(self._logarithmic.system, fit.model.parameters).with_block(NAMED, block)
+        model = model.with_block(SIGNS, Block.of(signs, free=False))
+        found = fit.of(model).minimised(12, tolerance=3e-3, damping=1e-2)
+        values = (signs * np.exp(found.model.parameters[NAMED].values)).clip(low, high)
+        natural = fit.model.with_vector(found.model.parameters.vector).changed(NAMED, values=values)
+        return replace(found, model=natural)
+
+    def _guesses(self, rung: Rung, turn: int) -> list[Fit]:
+        """Half of them are the best that were drawn, and the others just drawn."""
+        random, named = np.random.default_rng([self.seed, turn]), self.model.parameters[NAMED]
+        draws = self.decades.draw(random, DRAWN, widened=0.3 + 0.25 * turn)
+        draws[0] = draws[0] if turn else self.decades.middle
+        blank, fits = rung(self.model, None), []
+        hidden = slice(sum(name in self.model.system.measured for name in self._states), None)
+        for index, draw in enumerate(draws):
+            sizes, states, functions = np.split(draw, self.decades.parts)
+            flipped = random.random(len(sizes)) < 0.3 * (turn > 1 and index % 2)
+            values = np.where(flipped ^ (named.centre < 0), -sizes, sizes)
+            values = np.where((named.centre != 0) & (index % 4 == 0), named.centre, values)
+            model = self.model.changed(NAMED, values=_inside(values, named, random))
+            for unknown, size in zip(self.unknowns, functions, strict=True):
+                line = np.eye(len(unknown.args) + 1)[0] * size / 10
+                model = model.changed(line_of(unknown.name), values=line)
+            starts = blank.starts.copy()
+            if starts.size:  # a hidden level has its size, and a hidden velocity may be zero
+                starts[:, hidden] = (states * (random.random(len(states)) < 0.7))[hidden]
+            fits.append(replace(blank, model=model, starts=starts))
+        finite = [fit for fit in fits if math.isfinite(fit.loss)]
+        drawn, rest = finite[: FOLLOWED // 2], finite[FOLLOWED // 2 :]
+        return drawn + sorted(rest, key=lambda fit: fit.loss)[: FOLLOWED // 2]
+
+    @property
+    def _states(self) -> tuple[str, ...]:
+        return self.model.system.states
+
+    def _round(self, turn: int) -> Iterator[tuple[Fit, int]]:
+        """Fits with their rungs. Short windows can mislead, so some rounds begin higher."""
+        level = (0, len(self.rungs) - 1, min(1, len(self.rungs) - 1))[turn % 3]
+        matched = self.matching if turn == 0 else None
+        for guess in self._guesses(matched or self.rungs[level], turn):
+            yield downhill(self._by_decades(guess)), -1 if matched else level
+
+    def optima(self) -> list[Optimum]:
+        """The best first. Of those that tie for that, the one nearest to the expected sizes."""
+        found: list[Optimum] = []
+        begun: list[tuple[Optimum, Optimum]] = []  # where each climb began, and where it ended
+        if not len(self.model.parameters.vector):
+            fit = downhill(self.rungs[0](self.model, None))
+            return [Optimum(*climbed(self.rungs, fit, downhill))] * math.isfinite(fit.loss)
+        for turn in range(self.rounds):
+            for first in sorted(map(Optimum._make, self._round(turn)), key=lambda k: k.fit.mean):
+                alike = [pair for pair in begun if pair[0].level == first.level]
+                if any(first.fit.mean > GROWTH * start.fit.mean + TINY for start, _ in alike):
+                    continue
+                ends = (end for start, end in alike if start.ties(first) and _near(start, first))
+                last = next(ends, None) or self._climb(first)
+                begun.append((first, last))
+                found += [last] * math.isfinite(last.fit.loss)
+            if found and self._settled(found, turn):
+                break
+        found.sort(key=lambda optimum: optimum.rank)
+        best = sorted((k for k in found if found[0].ties(k)), key=self._surprise)
+        return best + found[len(best) :]
+
+    def _climb(self, first: Optimum) -> Optimum:
+        fit = first.fit if first.level >= 0 else downhill(self.rungs[0](first.fit.model, None))
+        return Optimum(*climbed(self.rungs, fit, downhill, max(0, first.level)))
+
+    def _settled(self, found: list[Optimum], turn: int) -> bool:
+        best = min(found, key=lambda optimum: optimum.rank)
+        agreeing = sum(best.ties(other) for other in found)
+        if best.fit.mean < TINY or best.fit.noise.whiteness > WHITE - 2 / best.fit.count**0.5:
+            return best.fit.mean <= HOPELESS and agreeing >= AGREEING - turn // 2
+        return turn >= 2 and agreeing >= AGREEING * (1 if best.fit.mean <= HOPELESS else 4)
+
+    def _surprise(self, optimum: Optimum) -> float:
+        """How far its parameters are from the user's guesses and the expected sizes and signs."""
+        named = optimum.fit.model.parameters[NAMED]
+        expected = np.where(named.centre != 0, named.centre, self.decades.middle[: len(named.low)])
+        distances = np.log(abs(named.values / expected) + 1e-300) ** 2
+        return float(distances.sum() + 100 * (named.values * expected < 0).sum())
+
+
+def _near(first: Optimum, second: Optimum) -> bool:
+    return np.allclose(*(k.fit.model.parameters[NAMED].values for k in (first, second)), 0.1, 0)
+
+
+def _inside(values: np.ndarray, block: Block, random: np.random.Generator) -> np.ndarray:
+    """Those beyond a bound are drawn again between the two, or mirrored in the only one."""
+    low, high = block.low, block.high
+    with np.errstate(invalid="ignore"):
+        between = low + (high - low) * random.uniform(0.02, 0.98, len(values))
+        mirrored = np.where(np.isfinite(low), low + abs(values), high - abs(values))
+    outside = (values < low) | (values > high)
+    return np.where(outside, np.where(np.isfinite(between), between, mirrored), values)
