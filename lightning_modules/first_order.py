@@ -10,10 +10,12 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Structure
+from lightning_modules.fitting.written import WrittenOrdinary, WrittenPartial, WrittenStudy
 from lightning_modules.stages.base import SolveStage, Stage, Standing, given_stage
 from lightning_modules.stages.shooting import refit_stages
+from lightning_modules.stages.written import written_stages
 from lightning_modules.structure.ordinary import choose_ordinary
-from lightning_modules.structure.partial import choose_partial
+from lightning_modules.structure.partial import choose_partial, domain_of
 
 
 class FirstOrderModel(FieldModel):
@@ -26,12 +28,15 @@ class FirstOrderModel(FieldModel):
         """The score at which the refit ends, if there is to be one."""
 
     def study_of(self, structure: Structure) -> OrdinaryStudy:
-        kind = PartialStudy if self.data.observed().grid else OrdinaryStudy
-        return kind(self.data, self.hparams, structure)
+        written = self.hparams["equations"] is not None
+        kinds = (WrittenOrdinary, WrittenPartial) if written else (OrdinaryStudy, PartialStudy)
+        return kinds[bool(self.data.observed().grid)](self.data, self.hparams, structure)
 
     def plan(
         self, study: OrdinaryStudy, choose: bool, given: Model | None
     ) -> tuple[OrdinaryStudy, list[Stage]]:
+        if isinstance(study, WrittenStudy):
+            return self._written_plan(study, choose, given)
         found = None
         if choose and isinstance(study, PartialStudy):
             study, found = choose_partial(study.where(seen=None))
@@ -50,6 +55,16 @@ class FirstOrderModel(FieldModel):
         own = {stage.name: stage.refit for stage in later if stage.refit}
         refit = [] if goal is None else refit_stages(study, goal, {**matched, **own})
         return study, [given_stage(given), least_squares, *later, *refit]
+
+    def _written_plan(
+        self, study: Any, choose: bool, given: Model | None
+    ) -> tuple[OrdinaryStudy, list[Stage]]:
+        if choose and isinstance(study, WrittenPartial):
+            study = study.where(domain=domain_of(study.observed(), self.hparams["order"]))
+        stages = written_stages(study, given)
+        if choose and isinstance(study, WrittenOrdinary) and study.untold:
+            study = study.where(history=study.history)
+        return study, stages
 
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
         if "cutoff" not in self.hparams:

@@ -50,6 +50,9 @@ class FNODE(FirstOrderModel):
         learning_rate: float = 5e-3,
         learning_rate_decay: float = 0.002,
         weight_decay: float = 0.0,
+        equations: list[str] | str | None = None,
+        parameters: dict[str, float | list[float]] | None = None,
+        per_trajectory: list[str] | None = None,
     ) -> None:
         """An ODE or PDE learnt by matching Fourier derivatives, with no solver in the gradient.
 
@@ -80,6 +83,9 @@ class FNODE(FirstOrderModel):
             learning_rate: Adam's, at first.
             learning_rate_decay: The share of it that is left in the last epoch.
             weight_decay: Adam's.
+            equations: Your own, such as "x' = -k*x + u", or the path of a file of them.
+            parameters: For some of their parameters, a first guess or [low, high].
+            per_trajectory: Those of their parameters that differ between trajectories.
         """
         super().__init__(augmenting=augmentations > 0)
         self.save_hyperparameters(logger=False)

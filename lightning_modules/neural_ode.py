@@ -33,6 +33,9 @@ class NeuralODE(FirstOrderModel):
         learning_rate: float = 5e-3,
         learning_rate_decay: float = 0.01,
         weight_decay: float = 0.0,
+        equations: list[str] | str | None = None,
+        parameters: dict[str, float | list[float]] | None = None,
+        per_trajectory: list[str] | None = None,
     ) -> None:
         """An ODE learnt by backpropagation through the solver.
 
@@ -55,6 +58,9 @@ class NeuralODE(FirstOrderModel):
             learning_rate: Adam's, at first.
             learning_rate_decay: The share of it that is left in the last epoch.
             weight_decay: Adam's.
+            equations: Your own, such as "x' = -k*x + u", or the path of a file of them.
+            parameters: For some of their parameters, a first guess or [low, high].
+            per_trajectory: Those of their parameters that differ between trajectories.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)

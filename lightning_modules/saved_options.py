@@ -22,6 +22,8 @@ def saved_config(path: str, command: str, given: dict[str, Any]) -> dict[str, An
     saved = opened["fieldfit"]
     data = saved["data"] or {"class_path": "datamodules.FileData", "init_args": {}}
     values = [*saved["options"].values(), *data["init_args"].values()]
+    if isinstance(guesses := saved["options"].get("parameters"), dict):  # which hold only numbers
+        values = [*(value for value in values if value is not guesses), *guesses.values()]
     flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
     # A nested entry could name a class, which the parser would import.
     plain = all(isinstance(item, str | int | float | None) for item in flat)

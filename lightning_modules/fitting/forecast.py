@@ -20,6 +20,7 @@ from lightning_modules.fitting.simulation import (
     residual_of,
 )
 from lightning_modules.fitting.snapshots import field_paths
+from lightning_modules.flows import driving
 from lightning_modules.flows.ordinary import HASTY, PATIENT, TIGHTEST, OrdinaryFlow
 from lightning_modules.thresholds import FEWEST_TO_JUDGE
 
@@ -67,11 +68,16 @@ def latest_states(model: Model, history: Trajectories, tolerance: float) -> np.n
     unknown = ~history.mask[torch.arange(len(history)), lengths - 1].all(-1).numpy()
     unknown |= system.hides_states or not system.measures_states
     rows = np.flatnonzero(unknown | (lengths.numpy() > FEWEST_TO_JUDGE))
-    for reach in (HISTORY, HISTORY // 4):
+    # The controls before a record are unknown, so a delay spoils its first samples.
+    early = history.times < float(driving.lags(model).max(initial=0))
+    spoilt = early.sum(1).minimum(lengths // 2) * (not system.starts)
+    # Written starts may hold what the latest samples cannot tell, so all of the history is tried.
+    longest = int(lengths.max())
+    for reach in (*[longest] * bool(system.starts and longest > HISTORY), HISTORY, HISTORY // 4):
         if len(rows) == 0:
             break
         ends = lengths[chosen := torch.from_numpy(rows)]
-        recent = history.cut(chosen, (ends - reach).clamp(min=0), ends)
+        recent = history.cut(chosen, (ends - reach).maximum(spoilt[chosen]), ends)
         residual = residual_of(
             model, OrdinaryFlow.of(recent.times, recent.control, tolerance), recent
         )
@@ -79,7 +85,7 @@ def latest_states(model: Model, history: Trajectories, tolerance: float) -> np.n
             model, fitted_starts(residual, model, first_guess(model, residual.truth))
         )
         errors = residual.weighed(observed(model, residual.flow, states))
-        taken = unknown[rows] | looks_like_noise(errors, residual.seen)
+        taken = (unknown[rows] & (reach <= HISTORY)) | looks_like_noise(errors, residual.seen)
         taken &= np.isfinite(states[:, -1]).all(-1)
         starts[rows[taken]] = states[taken, -1]
         rows = rows[~taken & (ends.numpy() > HISTORY // 4)]
