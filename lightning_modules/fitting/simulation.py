@@ -12,7 +12,7 @@ from datamodules import ranks
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.expressions import nodes, operands
+from lightning_modules.fields.expressions import Expr, nodes
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit, start_errors
 from lightning_modules.fitting.noise import Noise
@@ -166,13 +166,19 @@ def anchored(fit: Fit[Simulation[F]], rows: Rows = slice(None)) -> Fit[Simulatio
     return replace(fit, residual=replace(fit.residual, weights=weights))
 
 
+def _shows(output: Expr, leaf: Expr) -> bool:
+    """Whether it is the leaf, but for an offset or a sensor's limits."""
+    passes = output.op in ("add", "min", "max")
+    return output == leaf or (passes and any(_shows(arg, leaf) for arg in output.args))
+
+
 def first_guess(model: Model, truth: np.ndarray) -> np.ndarray:
     """Each measured state's first value, and the centre of training for all else."""
     first = np.take_along_axis(truth, np.isfinite(truth).argmax(1)[:, None], 1)[:, 0]
     starts = np.tile(model.system.centre, (len(truth), 1))
     for column, expr in zip(first.T, model.system.outputs, strict=True):
         shown = [leaf for leaf in nodes([expr]) if leaf.op == "state"]
-        if len(shown) == 1 and shown[0] in operands(expr, "add"):
+        if len(shown) == 1 and _shows(expr, shown[0]):
             np.copyto(starts[:, shown[0].value], column, where=np.isfinite(column))
     return starts
 

@@ -18,8 +18,8 @@ from lightning_modules.fitting.simulation import Simulation, tuned
 from lightning_modules.structure.decades import Decades
 from lightning_modules.thresholds import HOPELESS, TINY, WHITE
 
-# In a round: the guesses that are drawn, and those of them that are followed downhill.
-DRAWN, FOLLOWED = 32, 6
+# In a round: the guesses that are drawn for each parameter, and those of them that are followed downhill.
+DRAWN, FOLLOWED = 8, 6
 # The search ends once so many guesses have led to the best optimum, if that leaves only noise.
 AGREEING = 3
 SIGNS = "signs"
@@ -93,12 +93,12 @@ class Search:
         return replace(found, model=natural)
 
     def _guesses(self, rung: Rung, turn: int) -> list[Fit]:
-        """Half of them are the best that were drawn, and the others just drawn."""
+        """The best that were drawn, and two that were just drawn, since the best may be too timid."""
         random, named = np.random.default_rng([self.seed, turn]), self.model.parameters[NAMED]
-        draws = self.decades.draw(random, DRAWN, widened=0.3 + 0.25 * turn)
+        draws = self.decades.draw(random, DRAWN * (2 + len(named.low)), widened=0.3 + 0.1 * turn)
         draws[0] = draws[0] if turn else self.decades.middle
         blank, fits = rung(self.model, None), []
-        hidden = slice(sum(name in self.model.system.measured for name in self._states), None)
+        untold = blank.starts == self.model.system.centre[: blank.starts.shape[1]]
         for index, draw in enumerate(draws):
             sizes, states, functions = np.split(draw, self.decades.parts)
             flipped = random.random(len(sizes)) < 0.3 * (turn > 1 and index % 2)
@@ -108,17 +108,13 @@ class Search:
             for unknown, size in zip(self.unknowns, functions, strict=True):
                 line = np.eye(len(unknown.args) + 1)[0] * size / 10
                 model = model.changed(line_of(unknown.name), values=line)
-            starts = blank.starts.copy()
-            if starts.size:  # a hidden level has its size, and a hidden velocity may be zero
-                starts[:, hidden] = (states * (random.random(len(states)) < 0.7))[hidden]
+            # A hidden level has its size, and a hidden velocity may be zero.
+            states = states * (random.random(len(states)) < 0.7)
+            starts = np.where(untold, states[: untold.shape[1]], blank.starts)
             fits.append(replace(blank, model=model, starts=starts))
         finite = [fit for fit in fits if math.isfinite(fit.loss)]
-        drawn, rest = finite[: FOLLOWED // 2], finite[FOLLOWED // 2 :]
-        return drawn + sorted(rest, key=lambda fit: fit.loss)[: FOLLOWED // 2]
-
-    @property
-    def _states(self) -> tuple[str, ...]:
-        return self.model.system.states
+        drawn, rest = finite[:2], finite[2:]
+        return drawn + sorted(rest, key=lambda fit: fit.loss)[: FOLLOWED - 2]
 
     def _round(self, turn: int) -> Iterator[tuple[Fit, int]]:
         """Fits with their rungs. Short windows can mislead, so some rounds begin higher."""
