@@ -88,8 +88,11 @@ class Fit(Generic[R]):
             model = model.changed(name, centre=centre, precision=precision)
         return self.of(model) if model.networks else self
 
-    def minimised(self, iterations: int, **options: float) -> Self:
-        """By Levenberg-Marquardt, with the `options` of `minimise`."""
+    def minimised(self, iterations: int, alike: str = "", **options: float) -> Self:
+        """By Levenberg-Marquardt, with the `options` of `minimise`.
+
+        The block `alike` is damped on one scale, as a network's weights are.
+        """
         model, latest = affordable(self.model), [self]
         movable = model.parameters.flat.free[self.model.parameters.flat.free]
 
@@ -104,7 +107,7 @@ class Fit(Generic[R]):
             return self.residual.normal(model.with_vector(values), starts)
 
         start = Minimum(model.parameters.vector, self.starts, self._with_starts, None)
-        found = minimise(loss_at, normal_at, unknowns(model), start, iterations, **options)
+        found = minimise(loss_at, normal_at, unknowns(model, alike), start, iterations, **options)
         return next(fit for fit in (self, *latest) if fit.starts is found.local)
 
 
@@ -114,10 +117,10 @@ def start_errors(model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return (starts - model.system.centre) @ matrix.T, matrix
 
 
-def unknowns(model: Model) -> Unknowns:
+def unknowns(model: Model, *alike: str) -> Unknowns:
     values, free, *others = model.parameters.flat
-    alike = model.parameters.among_free(*model.networks)
-    return Unknowns(values[free], *(part[free] for part in others), alike=alike)  # type: ignore[misc]
+    marks = model.parameters.among_free(*model.networks, *alike)
+    return Unknowns(values[free], *(part[free] for part in others), alike=marks)  # type: ignore[misc]
 
 
 def affordable(model: Model) -> Model:

@@ -43,12 +43,12 @@ def _same_loss(first: Fit, second: Fit) -> bool:
 
 
 def downhill(fit: Fit, iterations: int = 25) -> Fit:
-    fit = fit.minimised(iterations, tolerance=1e-4, damping=1e-4)
+    fit = fit.minimised(iterations, tolerance=fit.precision / 4, damping=1e-4)
     while isinstance(fit.residual, Simulation) and math.isfinite(fit.loss):
         closer = tuned(fit)
         if closer is fit or not math.isfinite(closer.loss):
             break
-        fit = closer.minimised(iterations, tolerance=1e-4)
+        fit = closer.minimised(iterations, tolerance=closer.precision / 4)
         if fit.model.system.orders:  # whose flow can always be tuned again
             break
     return fit
@@ -72,7 +72,7 @@ class Search:
 
     @cached_property
     def _logarithmic(self) -> Model:
-        """In which no step can change a sign, and a step across decades is short."""
+        """In which no step can change a sign, and one damping suits every parameter."""
         count = len(self.model.system.names)
         named = (parameter(NAMED, k) for k in range(count))
         changes = {p: parameter(SIGNS, k) * call("exp", p) for k, p in enumerate(named)}
@@ -80,14 +80,14 @@ class Search:
 
     def _by_decades(self, fit: Fit) -> Fit:
         values, free, low, high, *_ = fit.model.parameters[NAMED]
-        if not (len(values) and values.all()):
+        if not (len(values) and values.all() and math.isfinite(fit.loss)):
             return fit
         signs, logs = np.sign(values), np.log(abs(values))
         ends = np.log(np.sort([signs * low, signs * high], 0).clip(min=1e-300))
         block = Block.of(logs, free, np.fmax(ends[0], logs - 25), np.fmin(ends[1], logs + 25))
         model = Model(self._logarithmic.system, fit.model.parameters).with_block(NAMED, block)
         model = model.with_block(SIGNS, Block.of(signs, free=False))
-        found = fit.of(model).minimised(12, tolerance=3e-3, damping=1e-2)
+        found = fit.of(model).minimised(25, NAMED, tolerance=3e-3, damping=0.1)
         values = (signs * np.exp(found.model.parameters[NAMED].values)).clip(low, high)
         natural = fit.model.with_vector(found.model.parameters.vector).changed(NAMED, values=values)
         return replace(found, model=natural)
