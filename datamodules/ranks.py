@@ -11,15 +11,18 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, distributed
 
+from solvers import threads
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
+_alone: list[bool] = []  # has an entry while this process works on its own
 
 
 def place() -> tuple[int, int]:
     """This process's rank, and the number of processes."""
-    if distributed.is_available() and distributed.is_initialized():
+    if distributed.is_available() and distributed.is_initialized() and not _alone:
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
 
@@ -61,6 +64,24 @@ def divided(
         own = [work(item) for item in items[first : first + world][rank : rank + 1]]
         for results in gathered(own, device):
             yield from results
+
+
+def candidates(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map(work, items)` over all processes and their threads, for items that are whole fits.
+
+    Each is worked on as if there were one process. The results travel by pickle.
+    """
+    rank, world = place()
+    if world == 1:
+        return [*threads.mapped(work, items)]
+    _alone.append(True)
+    try:
+        own = [*threads.mapped(work, items[rank::world])]
+    finally:
+        _alone.pop()
+    shares: list[Any] = [None] * world
+    distributed.all_gather_object(shares, own)
+    return [shares[index % world][index // world] for index in range(len(items))]
 
 
 def summed(

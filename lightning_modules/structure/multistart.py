@@ -1,13 +1,14 @@
 """The optima of written equations, from many first guesses that each climb a ladder of windows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from datamodules import ranks
 from lightning_modules.fields.expressions import call, parameter
 from lightning_modules.fields.language import Unknown, line_of
 from lightning_modules.fields.parameters import Block
@@ -42,15 +43,20 @@ def _same_loss(first: Fit, second: Fit) -> bool:
     return abs(first.mean - second.mean) <= first.precision * first.mean + TINY**2
 
 
+def accurate(fit: Fit) -> Fit:
+    """With a solver that is as accurate as its error calls for."""
+    if not (isinstance(fit.residual, Simulation) and math.isfinite(fit.loss)):
+        return fit
+    closer = tuned(fit)
+    return closer if math.isfinite(closer.loss) else fit
+
+
 def downhill(fit: Fit, iterations: int = 25) -> Fit:
-    fit = fit.minimised(iterations, tolerance=fit.precision / 4, damping=1e-4)
-    while isinstance(fit.residual, Simulation) and math.isfinite(fit.loss):
-        closer = tuned(fit)
-        if closer is fit or not math.isfinite(closer.loss):
+    for _ in range(3):
+        fit = fit.minimised(iterations, tolerance=fit.precision / 4, damping=1e-4)
+        if (closer := accurate(fit)) is fit:
             break
-        fit = closer.minimised(iterations, tolerance=closer.precision / 4)
-        if fit.model.system.orders:  # whose flow can always be tuned again
-            break
+        fit = closer
     return fit
 
 
@@ -116,12 +122,36 @@ class Search:
         drawn, rest = finite[:2], finite[2:]
         return drawn + sorted(rest, key=lambda fit: fit.loss)[: FOLLOWED - 2]
 
-    def _round(self, turn: int) -> Iterator[tuple[Fit, int]]:
-        """Fits with their rungs. Short windows can mislead, so some rounds begin higher."""
+    def _near_to(self, best: Fit, turn: int) -> list[Fit]:
+        """With a few parameters changed, such as a threshold that no sample has reached."""
+        random, named = np.random.default_rng([self.seed, turn]), best.model.parameters[NAMED]
+        fits = []
+        for _ in range(DRAWN * FOLLOWED):
+            changed = random.random(len(named.values)) < 0.4
+            factors = np.exp(changed * random.standard_normal(len(changed)))
+            values = np.where(changed & (named.centre >= 0), abs(named.values), named.values)
+            fits.append(
+                best.of(best.model.changed(NAMED, values=_inside(values * factors, named, random)))
+            )
+        return [fit for fit in fits if math.isfinite(fit.loss)][:FOLLOWED]
+
+    def _round(self, turn: int, best: Optimum | None) -> list[Optimum]:
+        """Short windows can mislead, so some rounds begin higher. Later ones also vary the best."""
         level = (0, len(self.rungs) - 1, min(1, len(self.rungs) - 1))[turn % 3]
-        matched = self.matching if turn == 0 else None
-        for guess in self._guesses(matched or self.rungs[level], turn):
-            yield downhill(self._by_decades(guess)), -1 if matched else level
+        if turn == 0 and self.matching:
+            level, guesses = -1, self._guesses(self.matching, turn)
+        elif turn > 2 and turn % 2 and best and best.fit.mean <= HOPELESS:
+            level, guesses = best.level, self._near_to(best.fit, turn)
+        else:
+            guesses = self._guesses(self.rungs[level], turn)
+
+        def followed(guess: Fit) -> tuple[np.ndarray, np.ndarray]:
+            fit = downhill(self._by_decades(guess))
+            return fit.model.parameters.vector, fit.starts
+
+        found = zip(guesses, ranks.candidates(followed, guesses), strict=True)
+        fits = (replace(fit, model=fit.model.with_vector(v), starts=s) for fit, (v, s) in found)
+        return [Optimum(accurate(fit), level) for fit in fits]
 
     def optima(self) -> list[Optimum]:
         """The best first. Of those that tie for that, the one nearest to the expected sizes."""
@@ -131,7 +161,8 @@ class Search:
             fit = downhill(self.rungs[0](self.model, None))
             return [Optimum(*climbed(self.rungs, fit, downhill))] * math.isfinite(fit.loss)
         for turn in range(self.rounds):
-            for first in sorted(map(Optimum._make, self._round(turn)), key=lambda k: k.fit.mean):
+            leader = min(found, key=lambda optimum: optimum.rank, default=None)
+            for first in sorted(self._round(turn, leader), key=lambda k: k.fit.mean):
                 alike = [pair for pair in begun if pair[0].level == first.level]
                 if any(first.fit.mean > GROWTH * start.fit.mean + TINY for start, _ in alike):
                     continue
