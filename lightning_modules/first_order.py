@@ -1,5 +1,6 @@
 """What FNODE and NeuralODE share: the study of an ODE or a PDE, and the start of its fit."""
 
+import math
 from abc import abstractmethod
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Structure
 from lightning_modules.fitting.written import WrittenOrdinary, WrittenPartial, WrittenStudy
 from lightning_modules.stages.base import SolveStage, Stage, Standing, given_stage
-from lightning_modules.stages.shooting import refit_stages
+from lightning_modules.stages.shooting import Solver, refit_stages
 from lightning_modules.stages.written import written_stages
 from lightning_modules.structure.ordinary import choose_ordinary
 from lightning_modules.structure.partial import choose_partial, domain_of
@@ -49,8 +50,13 @@ class FirstOrderModel(FieldModel):
             augmented=True,
         )
         second_order = partial(fourier_node.second_order, iterations=8, whole=True)
-        matched = {"least squares": partial(fourier_node.least_squares, whole=True)}
-        matched |= {"matching": second_order, "second-order matching": second_order}
+        matched: dict[str, Solver] = {
+            "least squares": partial(fourier_node.least_squares, whole=True)
+        }
+        if self.hparams.get("second_order", True):
+            matched |= {"matching": second_order, "second-order matching": second_order}
+        else:  # Adam's network stays as it is
+            matched["matching"] = lambda now: (now.model, math.nan)
         goal, later = self.refit_goal(), self.later_stages(study)
         own = {stage.name: stage.refit for stage in later if stage.refit}
         refit = [] if goal is None else refit_stages(study, goal, {**matched, **own})

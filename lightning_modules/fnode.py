@@ -141,7 +141,8 @@ class FNODE(FirstOrderModel):
             return not study.has_terms or (wrong and _room_for_network(now))
 
         def unfinished(now: Standing) -> bool:
-            return bool(now.model.networks) and _on_library(now) and now.best_score.error > goal
+            ours = _on_library(now.study, now.model) and _on_library(now.study, now.best)
+            return bool(now.model.networks) and ours and now.best_score.error > goal
 
         def before_shooting(now: Standing) -> Model:
             """A network that the derivatives have misled starts afresh beside the polynomial."""
@@ -180,12 +181,12 @@ class FNODE(FirstOrderModel):
         return [adam, second, finish]
 
 
-def _on_library(now: Standing) -> bool:
-    """Whether the best model has the inputs and outputs that derivatives were estimated for."""
-    own, blank = now.best.system, now.study.library.blank.system
+def _on_library(study: OrdinaryStudy, model: Model) -> bool:
+    """Whether it has the inputs and outputs that derivatives were estimated for."""
+    own, blank = model.system, study.library.blank.system
     return (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
 
 
 def _room_for_network(now: Standing) -> bool:
     enough = now.study.targets().rates.numel() >= FEWEST_FOR_NETWORK
-    return enough and _on_library(now) and not now.best.system.jumps
+    return enough and _on_library(now.study, now.best) and not now.best.system.jumps

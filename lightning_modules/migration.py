@@ -37,7 +37,8 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
     known = {key: spec[key] for key in Structure._fields if key in spec}
     known |= {key: tuple(known[key]) for key in ("angles", "seen") if key in known}
     structure = Structure(**known, domain=domain and Domain(*domain))
-    best = checkpoint.get("callbacks", {}).get("Schedule", {}).get("best_weights")
+    schedule = checkpoint.get("callbacks", {}).get("Schedule", {})
+    best = schedule.get("best_weights") or schedule.get("stage_weights")
     latest, best = (
         weights and to_plain(_model(saved, spec, structure, weights))
         for weights in (checkpoint["state_dict"], best)

@@ -69,7 +69,7 @@ class Evaluator:
         outputs = {
             output(k): e for k, e in enumerate(self.system.outputs) if output(k) not in given
         }
-        if self.system.orders:
+        if any(node in outputs for node in nodes(exprs) if node.op == "output"):
             exprs = [substituted(expr, outputs) for expr in exprs]
         slots = {node: slot for slot, node in enumerate(nodes(exprs))}
         known: list[Any] = [self._constant(node) for node in slots]
