@@ -13,7 +13,7 @@ from datamodules.systems import find_system
 from datamodules.systems.base import PartialSystem
 from datamodules.trajectories import Trajectories
 from solvers.controls import Control, SeparableControl
-from solvers.spectral.exponential import Integrator
+from solvers.spectral.exponential import Derivatives, Integrator
 from solvers.spectral.space import Grid, resample
 
 # Points of the solver's grid that are advanced together: they then stay in the cache. A GPU
@@ -32,15 +32,16 @@ def solve(
     shape: tuple[int, ...],
 ) -> Tensor:
     """From y0 (trajectories, *grid), with 2/3 dealiasing, to (trajectories, samples, *shape, 1)."""
-    integrator = Integrator(
-        grid,
-        [(n - 1) // 3 for n in grid.shape],
-        system.linear(grid)[None],
-        lambda s, u: system.nonlinear(s, u[:, 0])[:, None],
-        lambda t: control(t).movedim(-1, 2),
-    )
-    fields = integrator.solve(y0[:, None], times, step)
-    return torch.stack([resample(field[:, 0], shape).clone() for field in fields], 1)[..., None]
+
+    def rest(spectrum: Tensor, u: Tensor) -> Tensor:
+        return grid.transform(system.nonlinear(Derivatives(grid, spectrum[0, :, 0]), u))[None, :, None]
+
+    kept = grid.within([(n - 1) // 3 for n in grid.shape])
+    linear = system.linear(grid)[None]
+    integrator = Integrator(linear, kept, rest, lambda t: control(t)[..., 0].unbind(1))
+    spectra = integrator.solve(grid.transform(y0)[None, :, None], times, step)
+    fields = [resample(grid.invert(spectrum[0, :, 0]), shape).clone() for spectrum in spectra]
+    return torch.stack(fields, 1)[..., None]
 
 
 class PartialData(GeneratedData):

@@ -28,8 +28,9 @@ class Trajectories:
         names: Of the states, the controls and the grid's axes.
         context: (trajectories,): leading samples that are history, and are not scored. With
             none, the first sample is the start and is scored too.
-        periods: The length of the periodic domain along each axis of the grid.
+        periods: Along each axis of the grid, if the field is periodic there.
         label: Tells one test set from another.
+        coordinates: Of the grid's points. Without them, they are even and leave out a period's end.
     """
 
     times: Tensor
@@ -39,6 +40,7 @@ class Trajectories:
     context: Tensor
     periods: tuple[float, ...] = ()
     label: str = ""
+    coordinates: tuple[tuple[float, ...], ...] = ()
 
     def __len__(self) -> int:
         return len(self.times)

@@ -1,4 +1,4 @@
-"""A file's named arrays as trajectories, on a periodic grid if it has one."""
+"""A file's named arrays as trajectories, on a grid if it has one."""
 
 import itertools
 import math
@@ -12,7 +12,6 @@ from datamodules.readers.archive import Archive
 from datamodules.readers.axes import NAMED, RUN, STATE, TIME, Arrangement, arrange, named_roles
 from datamodules.readers.clock import Clock
 from datamodules.readers.matlab import suffixed
-from datamodules.readers.periodic import repeats_end, spacing
 from datamodules.readers.recording import Samples, elapsed, times_ahead
 from datamodules.readers.request import Request, check_size
 from datamodules.trajectories import Names
@@ -51,15 +50,8 @@ class ArrayRecording(Samples):
             times[self._samples],
             *(x[:, self._samples] for x in (states, controls)),
         )
-        self._repeated: list[int] = []
-        for axis, (name, x) in enumerate(coordinates.items(), 2):
-            step, states = spacing(path, name, x), spill.contiguous(states)
-            if repeats_end(path, name, states.reshape(-1, *states.shape[2:]), axis - 1):
-                self._repeated.append(axis)
-                kept = (*[slice(None)] * axis, slice(-1))
-                states, controls = states[kept], controls[kept]
-            self.periods = (*self.periods, step * states.shape[axis])
         self._store(states, controls)
+        self.place(coordinates)
 
     def _is_matlab_solution(self) -> bool:
         """MATLAB's solvers and Simulink give all states as one matrix, with a column for each."""
@@ -177,8 +169,6 @@ class ArrayRecording(Samples):
     ) -> dict[str, np.ndarray]:
         """Channels shaped like `self.states`, as arrays with the file's names and axes."""
         values = values.reshape(len(self.lengths), len(self._clock), *values.shape[1:])
-        for axis in self._repeated:
-            values = np.concatenate([values, values.take([0], axis)], axis)
         values = values[:, :: self._samples.step or 1]
         arrays = {}
         for name in names:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from datamodules.errors import require
 from datamodules.readers.request import check_size
 from datamodules.trajectories import Names, Trajectories
 from solvers.controls import SampledControl, from_samples
+from solvers.spectral.seam import lines_of, period_of
 
 Contents: TypeAlias = pd.DataFrame | dict[str, np.ndarray]
 
@@ -33,6 +35,17 @@ class Samples:
     states: np.ndarray
     controls: np.ndarray
     periods: tuple[float, ...] = ()
+    coordinates: tuple[tuple[float, ...], ...] = ()
+
+    def place(self, coordinates: dict[str, np.ndarray]) -> None:
+        """Put the states on a grid with these axes."""
+        for axis, (name, x) in enumerate(coordinates.items()):
+            require(
+                len(x) >= 3 and (np.diff(x) > 0).all(),
+                f"{self.path}: the coordinate {name!r} must be 3 or more increasing values",
+            )
+            self.periods = (*self.periods, period_of(x, lines_of(self.states, axis)))
+            self.coordinates = (*self.coordinates, tuple(x.tolist()))
 
 
 class Recording(Samples, ABC):
@@ -125,8 +138,9 @@ def on_disk(recordings: Iterable[Recording], size: int) -> list[Recording]:
 def check_alike(recordings: Sequence[Samples]) -> None:
     first = recordings[0]
     for other in recordings[1:]:
-        same = other.states.shape[1:] == first.states.shape[1:] and np.allclose(
-            other.periods, first.periods
+        same = other.states.shape[1:] == first.states.shape[1:] and all(
+            np.allclose(np.diff(own), np.diff(usual), rtol=1e-3, atol=0)
+            for own, usual in zip(other.coordinates, first.coordinates, strict=True)
         )
         require(same, f"{other.path}: its grid or its states differ from those of {first.path}")
 
@@ -157,7 +171,8 @@ def assemble(recordings: list[Recording]) -> Trajectories:
     if isinstance(control, SampledControl):  # its splines are held in memory
         check_size(first.path, size * first.controls[0].size)
     context = torch.zeros(len(lengths), dtype=torch.long)
-    return Trajectories(times, padded("states"), control, first.names, context, first.periods)
+    data = Trajectories(times, padded("states"), control, first.names, context, first.periods)
+    return replace(data, coordinates=first.coordinates)
 
 
 def times_ahead(times: np.ndarray, horizon: float, dt: float | None, path: Path) -> np.ndarray:

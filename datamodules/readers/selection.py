@@ -52,7 +52,9 @@ class Selection(Recording):
                 else ArrayRecording(archive, _renamed(request, _whole(archive, chosen)), listed)
             )
         check_alike(parts)
-        self.names, self.periods = parts[0].names, parts[0].periods
+        self.names = parts[0].names
+        self.periods = parts[0].periods
+        self.coordinates = parts[0].coordinates
         for name in ("lengths", "times", "states", "controls"):
             setattr(self, name, spill.joined([getattr(part, name) for part in parts], 0))
         if request.keep:  # otherwise their memory is freed

@@ -1,8 +1,10 @@
-"""The study of a PDE, whose rates are matched in the low modes of its snapshots."""
+"""The study of a PDE, whose rates are matched in the long waves of its snapshots."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,42 +13,63 @@ from torch import Tensor
 from datamodules import ranks
 from datamodules.targets import Targets, smoothed
 from datamodules.trajectories import Trajectories, evenly
-from lightning_modules.fields.expressions import Expr
+from lightning_modules.fields.domain import Domain
+from lightning_modules.fields.expressions import ONE, Expr
 from lightning_modules.fields.library import centred, partial_terms
-from lightning_modules.fields.system import Domain, Model
+from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.matching import Samples, by_rate, features
+from lightning_modules.fitting.noise import Noise
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import Simulation
-from lightning_modules.flows.partial import CACHED_BLOCK, PartialFlow, input_table
-from solvers.spectral.space import Grid
+from lightning_modules.flows.discretised import CACHED_BLOCK
+from lightning_modules.flows.partial import PartialFlow, input_table, sampling_of
+from solvers.spectral.space import Operator
 
 # Points in the table of samples.
 SAMPLES = 2**18
 # A fit's own roll-outs: their grid points in all, and the samples that each is cut from.
-POINTS, SPAN = 2**11, 1000
+POINTS = 2**11
+SPAN = 1000
+# The samples that are compared in a validation roll-out, and in a window of shooting.
+VALIDATION_TIMES = 40
+SHOOTING_TIMES = 25
+# A measured wall needs a step for each sample, so a window has at most this many.
+LONGEST_MEASURED = 100
+# The `length` of shooting from each snapshot to the next.
+ONE_STEP = 2
+# All errors in a window share those of its start, so it is worth about this many samples.
+WINDOW_WORTH = 32
 
 
-def _thinned(data: Trajectories, kept: Tensor, most: int) -> Trajectories:
-    """At few of these times, so that steps can be long, unless a control jumps between them."""
-    if not data.control.jumps(data.times).any():
+@dataclass(frozen=True, eq=False)
+class FieldFit(Fit[Simulation[PartialFlow]]):
+    @cached_property
+    def noise(self) -> Noise:
+        found = Noise.of(self.errors, self.residual.seen)
+        return found._replace(count=np.minimum(found.count, WINDOW_WORTH * len(self.starts)))
+
+
+def _thinned(data: Trajectories, first: int, most: int, domain: Domain) -> Trajectories:
+    """At few times, so that steps can be long, unless a wall or a control moves between them."""
+    kept = data.index[0, first:]
+    if not (domain.measured or data.control.jumps(data.times).any()):
         kept = kept[torch.linspace(0, len(kept) - 1, most).round().long().unique()]
     return replace(data, times=data.times[:, kept], states=data.states[:, kept])
 
 
 class PartialStudy(OrdinaryStudy):
-    @property
+    @cached_property
     def domain(self) -> Domain:
         assert self.structure.domain is not None
-        return self.structure.domain
-
-    def _low_modes(self, grid: Grid) -> Tensor:
-        """Where rates are matched. High derivatives magnify the noise and the aliasing above."""
-        return grid.within([max(min(k, 4), k // 2) for k in self.domain.band])
+        data = self.source.observed()
+        return self.structure.domain.on(data.grid, data.periods, data.coordinates)
 
     def unweighted(self, targets: Targets) -> Samples:
-        grid = Grid(targets.states.shape[1:-1], self.domain.periods, targets.states.device)
-        points, low, system = math.prod(grid.shape), self._low_modes(grid), self.unscaled()
+        space = sampling_of(self.domain, targets.states.device)
+        shape = targets.states.shape[1:-1]
+        points = math.prod(shape)
+        system = self.unscaled()
         rows = evenly(len(targets.states), max(8, SAMPLES // points))
         inputs = [
             input_table(system, self.domain, targets.states[k], targets.controls[k]).flatten(0, -2)
@@ -56,9 +79,8 @@ class PartialStudy(OrdinaryStudy):
         weights = targets.trust[rows].sqrt().repeat_interleave(points)[:, None].expand_as(rates)
 
         def project(values: Tensor) -> Tensor:
-            fields = values.reshape(-1, *grid.shape, values[0].numel()).movedim(-1, 1)
-            kept = grid.transform(fields) * low.to(values.device)
-            return grid.invert(kept).movedim(1, -1).reshape(values.shape)
+            fields = values.reshape(-1, *shape, values[0].numel()).movedim(-1, 1)
+            return space.projected(fields).movedim(1, -1).reshape(values.shape)
 
         samples = Samples(torch.cat(inputs), rates, weights, points)
         return samples if self.options["all_inputs"] else samples._replace(project=project)
@@ -67,42 +89,67 @@ class PartialStudy(OrdinaryStudy):
         return self.weak_form(features(self.library.blank, terms, self.source.device), whole)
 
     def weak_form(
-        self, values: Callable[[Tensor], Tensor], whole: bool = False
+        self, values: Callable[[Tensor], Tensor], whole: bool = False, share: float = 0.5
     ) -> tuple[np.ndarray, int]:
-        """As `regression`, for any function of the inputs."""
-        targets, system, device = self.targets(whole), self.library.blank.system, self.source.device
-        grid = Grid(targets.states.shape[1:-1], self.domain.periods, device)
-        low = self._low_modes(grid)
+        """As `regression`, for any function of the inputs, in this share of the band."""
+        targets = self.targets(whole)
+        system = self.library.blank.system
+        device = self.source.device
+        space = sampling_of(self.domain, device, share)
 
         def gram(rows: Tensor) -> Tensor:
             states, rates, controls, trust = (part[rows] for part in targets[:4])
-            fields = (
-                values(input_table(system, self.domain, states, controls)),
-                rates.movedim(-1, 0),
-            )
-            table = torch.cat([grid.transform(part)[..., low] for part in fields])
-            table = torch.view_as_real(table * trust.sqrt()[:, None]).flatten(1)
+            terms = values(input_table(system, self.domain, states, controls))
+            table = torch.cat([space.tested(terms), space.tested(rates.movedim(-1, 0))])
+            table = (table * trust.sqrt()[:, None]).flatten(1)
             return table @ table.T
 
+        snapshot = targets.states[0, ..., 0]
         points = 2 * CACHED_BLOCK if device.type == "cpu" else SAMPLES
-        total = ranks.summed(gram, len(targets.states), points // math.prod(grid.shape), device)
-        independent = len(targets.states) * int(low.sum()) * max(0.05, float(targets.band.max()))
+        total = ranks.summed(gram, len(targets.states), points // snapshot.numel(), device)
+        waves = len(space.tested(snapshot)) / 2
+        independent = len(targets.states) * waves * max(0.05, float(targets.band.max()))
         return by_rate(total, len(system.states)), max(64, int(independent))
 
     def candidates(self, blank: Model, inputs: Tensor) -> tuple[list[Expr], list[Expr]]:
+        """A control's derivatives come only as they do from a flux: linear in the states."""
+        count = len(blank.system.states)
         leaves = [leaf for leaf in blank.system.inputs if leaf.op != "time"]
         factors = dict(zip(leaves, centred(blank, inputs, leaves), strict=True))
-        values, slopes = (
-            [k for k in leaves if (k.op == "slope") == kind] for kind in (False, True)
-        )
-        first = [k for k in slopes if sum(k.value[1]) <= 1]
+        values = [leaf for leaf in leaves if leaf.op != "slope"]
+        slopes = [leaf for leaf in leaves if leaf.op == "slope" and leaf.value[0] < count]
+        first = [leaf for leaf in slopes if sum(leaf.value[1]) <= 1]
         terms = partial_terms(*([factors[k] for k in part] for part in (values, slopes, first)))
-        return terms, [leaves[k] for k in self.structure.seen or range(len(leaves))]
+        own = [*values, *slopes]
+        for leaf in leaves[len(own) :]:
+            gradients = [k for k in first if not k.value[2] and sum(leaf.value[1]) == 1]
+            partners = itertools.chain(values[:count], gradients)
+            terms += [leaf * other for other in (ONE, *map(factors.__getitem__, partners))]
+        return terms, [leaves[k] for k in self.structure.seen or range(len(own))]
 
-    def _smoothed(self, data: Trajectories) -> tuple[Tensor, float]:
+    def _in_time(self, data: Trajectories) -> tuple[Tensor, float]:
+        """The states smoothed in time, and their roughness."""
         derivative = self.derivative._replace(scheme="fourier", cutoff=None)
         states, _, _, (_, error) = smoothed(data.to(self.source.device), derivative)
         return states.cpu(), float(error.mean())
+
+    def _in_space(self, states: Tensor) -> Tensor:
+        """(trajectories, samples, *grid, states), with only the modes in the band."""
+        derivatives = sampling_of(self.domain, states.device).derivatives(states.movedim(-1, 2))
+        return derivatives(Operator((0,) * self.axes)).movedim(2, -1)
+
+    @cached_property
+    def has_noise(self) -> bool:
+        """Noise shows in space as well. Roughness in time alone comes from sparse sampling."""
+        data = self.source.observed()
+        first = data.states[evenly(len(data), 8), :1].double()
+        lost = float((first - self._in_space(first)).square().mean().sqrt())
+        return lost > 0.2 * float(self.targets_of_samples.error.mean()) > 0
+
+    @property
+    def targets_of_samples(self) -> Targets:
+        """Without the midpoints of Algorithm 1."""
+        return replace(self, fill=None, doublings=0).targets()
 
     def make_validation(self) -> Trajectories:
         """A few trajectories, smoothed if they are noisy."""
@@ -110,38 +157,39 @@ class PartialStudy(OrdinaryStudy):
         most = max(2, min(8, POINTS // math.prod(data.grid)))
         data = data.windows(SPAN, 1, most, (data.context - 1).clamp(min=0))
         data = replace(data, control=data.control.with_degree(self.structure.degree))
-        (states, error), grid = self._smoothed(data), Grid(data.grid, data.periods)
-
-        def in_band(fields: Tensor) -> Tensor:
-            kept = grid.transform(fields.movedim(-1, 2)) * grid.within(self.domain.band)
-            return grid.invert(kept).movedim(2, -1)
-
-        # Noise shows in space as well. Roughness in time alone comes from sparse sampling.
-        first = data.states[:, :1]
-        if not float((first - in_band(first)).square().mean().sqrt()) > 0.2 * error > 0:
-            return _thinned(data, data.index[0], 40)
+        if not self.has_noise:
+            return _thinned(data, 0, VALIDATION_TIMES, self.domain)
         # Smoothing is poorest at a record's ends, which would make a poor start.
-        data = _thinned(
-            replace(data, states=states), data.index[0, int(data.lengths.min()) // 20 :], 40
-        )
-        return replace(data, states=in_band(data.states))
+        data = replace(data, states=self._in_time(data)[0])
+        data = _thinned(data, int(data.lengths.min()) // 20, VALIDATION_TIMES, self.domain)
+        return replace(data, states=self._in_space(data.states))
 
-    def shooting(
-        self, model: Model, length: int, samples: int, whole: bool = False
-    ) -> Fit[Simulation]:
-        """A few windows of the raw samples, from starts that are smoothed from both sides."""
+    def shooting(self, model: Model, length: int, samples: int, whole: bool = False) -> FieldFit:
+        """A few windows of the raw samples. In noise, their starts are smoothed from both sides.
+
+        A window is `ONE_STEP`, or else a quarter of a record.
+        """
         data = self.observed(whole)
+        domain = model.system.domain
+        assert domain is not None
+        typical = min(SPAN, int(data.lengths.median()))
+        span = ONE_STEP if length <= ONE_STEP else ONE_STEP + typical // 4
+        span = min(span, LONGEST_MEASURED) if domain.measured else span
         count = max(4, POINTS // math.prod(data.grid))
-        stretches = data.windows(min(SPAN, int(data.lengths.median())), 1, count)
+        count = min(count, -(-int((data.lengths - 1).sum()) // (span - 1)))
+        stretches = data.windows(typical, 1, count)
         rows = torch.arange(count) % len(stretches)
         lengths = stretches.lengths[rows]
-        first = (lengths * torch.linspace(0.05, 0.7, count)).long()
-        windows = stretches.cut(rows, first, (first + 2 + lengths // 4).minimum(lengths))
-        windows, starts = (
-            _thinned(windows, windows.index[0], 25),
-            self._smoothed(stretches)[0][rows, first],
-        )
-        flow = PartialFlow(windows.times, windows.control, data.periods, self.source.device)
-        truth = windows.states.double().numpy()
-        residual = Simulation(flow, truth, self.weights(model, truth), starts.numpy())
-        return Fit(residual, model, np.zeros((count, 0)))
+        # A first snapshot need not obey the walls, and is the hardest to smooth.
+        earliest = (lengths // 20).clamp(min=int(bool(domain.walls))).minimum(lengths - 2)
+        first = earliest + ((lengths - span - earliest).clamp(min=0) * torch.linspace(0, 1, count))
+        first = first.round().long()
+        windows = stretches.cut(rows, first, (first + span).minimum(lengths))
+        windows = _thinned(windows, 0, SHOOTING_TIMES, domain)
+        source = self._in_time(stretches)[0] if self.has_noise else stretches.states
+        flow = PartialFlow(windows.times, windows.control, stretches, rows, self.source.device)
+        truth = np.where(domain.inside(data.states.shape[2:]), windows.states.double(), math.nan)
+        truth[:, 0] = math.nan
+        starts = source[rows, first].double().numpy()
+        residual = Simulation(flow, truth, self.weights(model, truth), starts)
+        return FieldFit(residual, model, np.zeros((count, 0)))

@@ -1,81 +1,101 @@
-"""The flow of a PDE on a periodic grid. It has a grid of its own, so the data's may be any."""
+"""The flow of a PDE. It has a grid of its own, so the data's may be any."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.trajectories import evenly
-from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.expressions import Expr, nodes
-from lightning_modules.fields.networks import Network
-from lightning_modules.fields.system import Domain, Model, System, Term
+from datamodules.errors import require
+from datamodules.trajectories import Trajectories, evenly
+from lightning_modules.fields.domain import WALLS, Domain, Wall
+from lightning_modules.fields.expressions import TIME
+from lightning_modules.fields.system import Model, System
 from lightning_modules.flows.base import Rows
-from solvers.controls import Control, NoControl, SeparableControl
-from solvers.spectral.exponential import Derivatives, Integrator, Nonlinear
-from solvers.spectral.space import Grid, resample
+from lightning_modules.flows.discretised import CACHED_BLOCK, Discretised, field_of
+from solvers.controls import Control, SampledControl
+from solvers.spectral.axis import resolution
+from solvers.spectral.exponential import Integrator
+from solvers.spectral.sampling import PeriodicSampling, Sampling, sampling
+from solvers.spectral.seam import lines_of
 
-# Points that go through a network or a library at once on a CPU, where they stay in the cache.
-CACHED_BLOCK = 4096
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
-STRICT, QUICK = (1e-7, 4000, 8), (3e-6, 600, 2)
-# A coefficient's relative change in a finite difference, far above the solver's tolerance.
-NUDGE = 2e-3
+STRICT = (1e-7, 4000, 8)
+QUICK = (3e-6, 600, 2)
+# A network is so many times less accurate than that, and dear to evaluate.
+NETWORK_TOLERANCE = 30
+# A start with finer detail than the training data gets up to so many times their modes.
+MOST_REFINED = 4
+
+
+def sampling_of(domain: Domain, device: torch.device, share: float = 0.5) -> Sampling:
+    """On the domain's own points."""
+    return sampling([*map(domain.axis, range(len(domain.axes)))], domain.band, device, share)
+
+
+def resolved(domain: Domain, snapshots: Tensor) -> Domain:
+    """With the band and the modes that (snapshots, *grid, states) on its points need."""
+    axes = [*map(domain.axis, range(len(domain.axes)))]
+    if domain.walls:
+        values = snapshots.nan_to_num().cpu().numpy()
+        found = [resolution(axis, lines_of(values, k)) for k, axis in enumerate(axes)]
+        band, modes = zip(*found, strict=True)
+        return domain._replace(band=band, modes=modes)
+    given = PeriodicSampling(axes, [1] * len(axes), 1.0, snapshots.device)
+    band = tuple(given.grid.band(given.cropped(snapshots.movedim(-1, 1))))
+    # Products of excited modes excite further ones, which matter even if the grid hides them.
+    modes = tuple(min(2 * k, 3 * n // 4) for k, n in zip(band, given.grid.shape, strict=True))
+    return domain._replace(band=band, modes=modes)
 
 
 def input_table(system: System, domain: Domain, states: Tensor, controls: Tensor) -> Tensor:
-    """From (rows, *grid, channels) to the system's inputs, (rows, *grid, inputs)."""
-    grid = Grid(states.shape[1:-1], domain.periods, states.device)
-    derivatives = Derivatives(
-        grid, grid.transform(states.movedim(-1, 1)) * grid.within(domain.band)
-    )
-    columns = [_column(leaf, derivatives, controls.movedim(-1, 1)) for leaf in system.inputs]
+    """From (rows, *grid, channels) on the domain's points to the inputs, (rows, *grid, inputs)."""
+    count = states.shape[-1]
+    of_states = sampling_of(domain, states.device).derivatives
+    of_controls = sampling_of(domain._replace(band=states.shape[1:-1]), states.device).derivatives
+    derivatives = {k: of_states(states[..., k]) for k in range(count)}
+    derivatives |= {count + k: of_controls(controls[..., k]) for k in domain.varying}
+    columns = []
+    for leaf in system.inputs:
+        if leaf == TIME:
+            columns.append(torch.zeros_like(states[..., 0]))
+        elif leaf.op == "control":
+            columns.append(controls[..., leaf.value])
+        else:
+            index, operator = field_of(leaf, count, len(domain.axes))
+            columns.append(derivatives[index](operator))
     return torch.stack(columns, 1).movedim(1, -1)
-
-
-def _column(leaf: Expr, derivatives: Derivatives, controls: Tensor) -> Tensor:
-    if leaf.op == "control":
-        return controls[:, leaf.value]
-    if leaf.op == "time":
-        return controls.new_zeros(len(controls), *controls.shape[2:])
-    state, orders, inverse = leaf.value if leaf.op == "slope" else (leaf.value, (), False)
-    return derivatives(*orders, inverse=inverse, state=state)
-
-
-class _SinglePrecision(Evaluator):
-    """A network is far less accurate than float32, and twice as quick in it."""
-
-    def network(self, network: Network) -> Callable[..., Tensor]:
-        core = network.core(self._blocks[network.name].float())
-        centre, reach, gain = map(self._values.new_tensor, network[3:6])
-
-        def rates(*args: Tensor) -> Tensor:
-            table = ((torch.stack(args, -1) - centre) / reach).flatten(0, -2).float()
-            with torch.autocast(table.device.type, enabled=False):
-                parts = [*map(core, table.split(CACHED_BLOCK if table.is_cpu else len(table)))]
-            return torch.cat(parts).view(*args[0].shape, -1) * gain
-
-        return rates
 
 
 @dataclass(frozen=True, eq=False)
 class PartialFlow:
-    """`periods` are those of these trajectories. Without `strict` it is only fit to rank models."""
+    """Without `strict` it is only fit to rank models.
+
+    Attributes:
+        record, rows: Each trajectory is part of that row of the record, which has the grid and
+            the values on measured walls.
+    """
 
     times: Tensor
     control: Control
-    periods: tuple[float, ...]
+    record: Trajectories
+    rows: Tensor
     device: torch.device
     strict: bool = False
-    block = 2**30
+    splines: dict[tuple[Wall, ...], Control] = field(default_factory=dict)  # for all copies
+    block = 2**23
+
+    @classmethod
+    def of(cls, data: Trajectories, device: torch.device, strict: bool = False) -> Self:
+        return cls(data.times, data.control, data, torch.arange(len(data)), device, strict)
 
     def take(self, rows: Rows) -> Self:
         chosen = torch.from_numpy(np.arange(len(self.times))[rows])
-        return replace(self, times=self.times[chosen], control=self.control.take(chosen))
+        control = self.control.take(chosen)
+        return replace(self, times=self.times[chosen], control=control, rows=self.rows[chosen])
 
     def controls(self) -> np.ndarray:
         return self.control(self.times).numpy()
@@ -83,96 +103,99 @@ class PartialFlow:
     def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
         return self
 
-    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By differences, so each free parameter costs a roll-out."""
-        states, vector = self.solve(model, starts), model.parameters.vector
-        slopes = [
-            (self.solve(model.with_vector(vector + move), starts) - states) / move.sum()
-            for move in np.diag(NUDGE * vector)
-        ]
-        return states, np.stack(slopes, -1)
+    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
+        states = np.empty((*self.times.shape, *starts.shape[1:]))
+        for index, members in enumerate(self._solved(model, self.discretised(model, starts))):
+            states[:, index] = members[0]
+        return states
 
-    def _domain(self, own: Domain) -> Domain:
-        """A longer domain needs more modes to hold the same wavelengths."""
-        stretch = [new / old for new, old in zip(self.periods, own.periods, strict=True)]
-        band, modes = (
-            tuple(math.ceil(k * s - 1e-6) for k, s in zip(each, stretch, strict=True))
-            for each in (own.band, own.modes)
-        )
-        return own._replace(periods=self.periods, band=band, modes=modes)
+    @np.errstate(all="ignore")
+    def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By differences between the members of one roll-out, which take the same steps."""
+        pde = self.discretised(model, starts, nudged=True)
+        states = np.empty((*self.times.shape, *starts.shape[1:]))
+        slopes = np.empty((*states.shape, len(pde.nudges)))
+        for index, members in enumerate(self._solved(model, pde)):
+            states[:, index] = members[0]
+            slopes[:, index] = np.moveaxis(members[1:] - members[0], 0, -1) / pde.nudges
+        return states, slopes
+
+    @property
+    def _duration(self) -> float:
+        return float((self.times[:, -1] - self.times[:, 0]).max()) or 1.0
 
     @torch.no_grad()
-    def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
-        assert model.system.domain is not None
-        domain, times = self._domain(model.system.domain), self.times.to(self.device)
-        shape, y0 = starts.shape[1:-1], torch.from_numpy(starts).to(self.device).movedim(-1, 1)
-        given = Grid(shape, self.periods, self.device)
-        # A start with finer detail than the training data gets the modes that it needs.
-        own = given.band(y0) if self.strict else domain.band
-        modes = [max(m, min(k, 4 * m)) for m, k in zip(domain.modes, own, strict=True)]
-        grid = Grid([8 * math.ceil(m / 3) for m in modes], self.periods, self.device)
-        # Finer modes must not fold into those that are kept.
-        y0 = resample(given.invert(given.transform(y0) * given.within(modes)), grid.shape)
-        drive = _drive(self.control.to(self.device), grid.shape)
-        probe = _probe(model.system, domain, y0, drive(times[:, evenly(times.shape[1], 5)]))
+    def _solved(self, model: Model, pde: Discretised) -> Iterator[np.ndarray]:
+        times = self.times.to(self.device)
         tol, total, each = STRICT if self.strict else QUICK
-        tol *= 30 if model.networks else 1  # which are less accurate, and dear to evaluate
-        shortest = float((times[:, -1] - times[:, 0]).max()) / max(total, each * times.shape[1])
-        integrator = Integrator(grid, modes, *_split(model, grid, probe), drive)
-        fields = integrator.solve(
-            y0, times, shortest or 1.0, tol, y0.new_tensor(model.system.spread)
+        tol *= NETWORK_TOLERANCE if model.networks else 1
+        shortest = self._duration / max(total, each * times.shape[1])
+        integrator = Integrator(pde.linear, pde.basis.kept, pde.rest, pde.drive)
+        spread = times.new_tensor(model.system.spread)
+        found = integrator.solve(pde.start, times, shortest, tol, spread)
+        for time, s in zip(times.split(1, 1), found, strict=True):
+            states = pde.sampled(s, pde.at_walls(time)[0])
+            yield states.masked_fill_(states.isinf(), math.nan).cpu().numpy()
+
+    @torch.no_grad()
+    def discretised(self, model: Model, starts: np.ndarray, nudged: bool = False) -> Discretised:
+        """If it is `nudged`, it has a member for the sensitivity in each free parameter."""
+        assert model.system.domain is not None
+        domain = model.system.domain.with_numbers(model.parameters[WALLS].values)
+        domain = domain.on(starts.shape[1:-1], self.record.periods, self.record.coordinates)
+        y0 = torch.from_numpy(starts).to(self.device)
+        control = self.control.to(self.device)
+        times = self.times[:, evenly(self.times.shape[1], 5)].to(self.device)
+        return Discretised(
+            model,
+            _refined(domain, y0) if self.strict else domain,
+            y0.movedim(-1, 1),
+            control,
+            self._measured(model.system, domain),
+            _probe(model.system, domain, y0, control(times)),
+            self._duration if nudged else None,
         )
-        states = y0.new_empty(*times.shape, *starts.shape[1:])
-        for index, values in enumerate(fields):
-            states[:, index] = resample(values, shape).movedim(1, -1)
-        return states.masked_fill_(states.isinf(), math.nan).cpu().numpy()
+
+    def _measured(self, system: System, domain: Domain) -> Callable[[Tensor], list[Tensor]]:
+        """From times to the values on each measured wall, as (trajectories, times, *its grid)."""
+        walls = tuple(Wall(*wall[:3]) for wall in domain.measured)
+        if not walls:
+            return lambda times: []
+        record = self.record
+        faces = [record.states[..., w.state].select(2 + w.axis, -w.side) for w in walls]
+        tables = [face.reshape(*record.times.shape, -1) for face in faces]
+        if walls not in self.splines:
+            for wall, table in zip(walls, tables, strict=True):
+                require(
+                    table[record.index < record.lengths[:, None]].isfinite().all(),
+                    f"this model takes {system.states[wall.state]!r} at {domain.axes[wall.axis]} = "
+                    f"{domain.points[wall.axis][-wall.side]:g} from the data: give it at every "
+                    "time, or fit again with another --model.boundary",
+                )
+            self.splines[walls] = SampledControl(record.times, torch.cat(tables, -1), record.lengths)
+        spline = self.splines[walls].with_degree(system.degree).take(self.rows).to(self.device)
+
+        def values(times: Tensor) -> list[Tensor]:
+            parts = spline(times).split([table.shape[-1] for table in tables], -1)
+            pairs = zip(parts, faces, strict=True)
+            return [part.reshape(*times.shape, *face.shape[2:]) for part, face in pairs]
+
+        return values
 
 
-def _drive(control: Control, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
-    if isinstance(control, SeparableControl):
-        profile = resample(control.profile.movedim(-1, 1), shape).movedim(1, -1)
-        control = SeparableControl(profile, control.signal)
-    if isinstance(control, NoControl):
-        return lambda t: t.new_zeros(*t.shape, 0, *shape)
-    return lambda t: resample(control(t).movedim(-1, 2), shape)
+def _refined(domain: Domain, starts: Tensor) -> Domain:
+    own = resolved(domain, starts)
+    needed = own.modes if domain.walls else own.band
+    pairs = zip(domain.modes, needed, strict=True)
+    modes = tuple(max(usual, min(count, MOST_REFINED * usual)) for usual, count in pairs)
+    band = tuple(map(max, domain.band, own.band)) if domain.walls else domain.band
+    return domain._replace(band=band, modes=modes)
 
 
 def _probe(system: System, domain: Domain, y0: Tensor, controls: Tensor) -> Tensor:
     """A table of inputs, from a few of the starts under their controls at several times."""
-    controls = controls.transpose(0, 1)[:, : max(1, CACHED_BLOCK // y0[0].numel())]
-    starts = y0[: controls.shape[1]].expand(len(controls), *[-1] * y0.ndim)
-    fields = (x.flatten(0, 1).movedim(1, -1) for x in (starts, controls))
-    inputs = input_table(system, domain, *fields).flatten(0, -2)
-    return inputs[evenly(len(inputs), 1024)].nan_to_num()
-
-
-def _split(model: Model, grid: Grid, probe: Tensor) -> tuple[Tensor, Nonlinear]:
-    """The rates as a linear part, which holds their stiffness, and the rest.
-
-    For each derivative of second order or more, the linear part takes the middle of the range of
-    the rate's slope in it. What is left is then weaker, and stable in explicit steps.
-    """
-    system, terms = model.system, model.terms
-    linear = probe.new_zeros(len(system.states), *grid.modes[0].shape, dtype=torch.complex128)
-    with torch.inference_mode(False), torch.enable_grad():
-        probe = probe.clone().requires_grad_()
-        rates = (Evaluator(model, probe.device).rates(probe) + 0 * probe[:, :1]).sum(0)
-        slopes = [torch.autograd.grad(rate, probe, retain_graph=True)[0] for rate in rates]
-    middles = torch.stack(slopes).quantile(probe.new_tensor([0.01, 0.99]), dim=1).mean(0).tolist()
-    for place, leaf in enumerate(system.inputs):
-        if leaf.op in ("state", "slope"):
-            flat = (leaf.value, (0,) * len(grid.shape), False)
-            state, orders, inverse = leaf.value if leaf.op == "slope" else flat
-            constant, middle = terms.pop(Term(state, leaf), 0.0), middles[state][place]
-            slope = middle if sum(orders) >= 2 and not math.isclose(middle, constant) else constant
-            linear[state] += slope * grid.symbol(*orders, inverse=inverse)
-            terms |= {Term(state, leaf): constant - slope} if slope != constant else {}
-    rest = model.with_terms(terms)
-    used = nodes([*system.rates, *(term.expr for term in terms)])
-    needed = [leaf for leaf in used if leaf in system.inputs] or system.inputs[:1]
-    evaluate = _SinglePrecision(rest, probe.device).rates_from()
-
-    def nonlinear(derivatives: Derivatives, controls: Tensor) -> Tensor:
-        return evaluate({k: _column(k, derivatives, controls) for k in needed}).movedim(-1, 1)
-
-    return linear, nonlinear
+    rows = evenly(len(y0), max(1, CACHED_BLOCK // y0[0].numel())).to(y0.device)
+    starts = y0[rows].repeat_interleave(controls.shape[1], 0)
+    controls = controls[rows].flatten(0, 1)
+    inputs = input_table(system, domain, starts, controls).flatten(0, -2)
+    return inputs[evenly(len(inputs), 1024).to(y0.device)].nan_to_num()

@@ -1,38 +1,33 @@
-"""Cox and Matthews's ETDRK4, for  ds/dt = linear · s + nonlinear(s, u)  on a periodic grid.
+"""Cox and Matthews's ETDRK4, for  ds/dt = linear · s + rest(s, drive(t))  with a diagonal `linear`.
 
-The linear part is solved exactly in Fourier space, so its stiffness does not limit the step.
+The linear part is solved exactly, so its stiffness does not limit the step.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from solvers.spectral.space import Grid
+from solvers.spectral.space import Grid, Operator
 
 # Steps between two checks of the step's length.
 CHECK_EVERY = 12
 # A trajectory with a local error above this share of its size, at the shortest step, has diverged.
 GARBAGE = 0.05
+Drive = TypeVar("Drive")
 
 
 class Derivatives:
-    """A state's spatial derivatives, each transformed back only when it is asked for."""
+    """A periodic field's spatial derivatives, each transformed back only when it is asked for."""
 
     def __init__(self, grid: Grid, spectrum: Tensor) -> None:
-        self._grid, self._spectrum = grid, spectrum
+        self._grid = grid
+        self._spectrum = spectrum
 
-    def __call__(self, *orders: int, inverse: bool = False, state: int = 0) -> Tensor:
-        spectrum = self._spectrum[:, state]
-        if any(orders) or inverse:
-            spectrum = spectrum * self._grid.symbol(*orders, inverse=inverse)
-        return self._grid.invert(spectrum)
-
-
-# From the derivatives and the controls (trajectories, controls, *grid) to (trajectories, states,
-# *grid).
-Nonlinear = Callable[[Derivatives, Tensor], Tensor]
+    def __call__(self, *orders: int, inverse: bool = False) -> Tensor:
+        return self._grid.derivative(self._spectrum, Operator(orders, inverse))
 
 
 def _phis(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,23 +46,24 @@ def _phis(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-class Integrator:
-    """`linear` is (states, *modes). Only modes up to `band` are kept, which also dealiases.
+class Integrator(Generic[Drive]):
+    """Coefficients are (members, trajectories, states, *modes), and `linear` is (states, *modes).
 
-    `control` maps times (trajectories, n) to (trajectories, n, controls, *grid).
+    All members take the steps that the first needs, so their differences are smooth. Only the
+    modes that are `kept` move. `drive` maps times (trajectories, n) to n values for `rest`.
     """
 
     def __init__(
         self,
-        grid: Grid,
-        band: Sequence[int],
         linear: Tensor,
-        nonlinear: Nonlinear,
-        control: Callable[[Tensor], Tensor],
+        kept: Tensor,
+        rest: Callable[[Tensor, Drive], Tensor],
+        drive: Callable[[Tensor], Sequence[Drive]],
     ) -> None:
-        self.grid, self.nonlinear, self.control = grid, nonlinear, control
-        self._kept = grid.within(band)
-        self._linear = linear.to(torch.complex128) * self._kept
+        self._linear = linear * kept
+        self._kept = kept
+        self._rest = rest
+        self._drive = drive
         self._known: list[tuple[Tensor, tuple[Tensor, ...]]] = []
 
     def _weights(self, step: Tensor) -> tuple[Tensor, ...]:
@@ -77,7 +73,8 @@ class Integrator:
             if known.shape == step.shape and bool(((known - step).abs() <= 1e-9 * step).all()):
                 return weights
         h = step.view(-1, *[1] * self._linear.ndim)
-        z, kept = h * self._linear, h * self._kept
+        z = h * self._linear
+        kept = h * self._kept
         first, second, third = _phis(z)
         ends = (first - 3 * second + 4 * third, 2 * second - 4 * third, 4 * third - second)
         weights = (
@@ -89,69 +86,64 @@ class Integrator:
         self._known = [(step, weights), *self._known[:2]]
         return weights
 
-    def _rate(self, spectrum: Tensor, control: Tensor) -> Tensor:
-        return self.grid.transform(self.nonlinear(Derivatives(self.grid, spectrum), control))
-
     def advance(self, s: Tensor, start: Tensor, end: Tensor, pieces: int) -> Tensor:
-        """The spectrum at `end`, after `pieces` equal steps."""
+        """The coefficients at `end`, after `pieces` equal steps."""
         half, whole, lead, first, middle, last = self._weights((end - start) / pieces)
+        latest = torch.nextafter(end, start)[:, None]  # before a control's jump at `end`
         for piece in range(pieces):
             shares = start.new_tensor([piece, piece + 0.5, piece + 1]) / pieces
-            times = torch.lerp(start[:, None], end[:, None], shares).minimum(
-                torch.nextafter(end, start)[:, None]
-            )
-            before, between, after = self.control(times).unbind(1)
-            at_start, carried = self._rate(s, before), half * s
+            times = torch.lerp(start[:, None], end[:, None], shares).minimum(latest)
+            before, between, after = self._drive(times)
+            at_start = self._rest(s, before)
+            carried = half * s
             a = torch.addcmul(carried, lead, at_start)
-            at_a = self._rate(a, between)
-            at_b = self._rate(carried.addcmul_(lead, at_a), between)
-            at_c = self._rate((half * a).addcmul_(lead, 2 * at_b - at_start), after)
-            s = (
-                (whole * s)
-                .addcmul_(first, at_start)
-                .addcmul_(middle, at_a + at_b)
-                .addcmul_(last, at_c)
-            )
+            at_a = self._rest(a, between)
+            at_b = self._rest(carried.addcmul_(lead, at_a), between)
+            at_c = self._rest((half * a).addcmul_(lead, 2 * at_b - at_start), after)
+            s = (whole * s).addcmul_(first, at_start).addcmul_(middle, at_a + at_b)
+            s.addcmul_(last, at_c)
         return s
 
     def _errors(self, s: Tensor, start: Tensor, step: Tensor, scale: Tensor) -> Tensor:
         """One step against two halves for each trajectory, in RMS over the state's size."""
+        s = s[:1]
         gap = self.advance(s, start, start + step, 1) - self.advance(s, start, start + step, 2)
-        gap, size = (x.abs().square().flatten(2).sum(-1).sqrt() for x in (gap, s))
+        gap, size = (x[0].abs().square().flatten(2).sum(-1).sqrt() for x in (gap, s))
         return (gap / (scale + size)).amax(1).nan_to_num(math.inf, math.inf)
 
     def solve(
         self,
-        y0: Tensor,
+        s: Tensor,
         times: Tensor,
         shortest: float,
         tol: float = 0.0,
         scale: Tensor | None = None,
     ) -> Iterator[Tensor]:
-        """The field at each of `times` (trajectories, n), NaN once a trajectory has diverged.
+        """The coefficients at each of `times` (trajectories, n), NaN once a trajectory diverges.
 
         Without a `scale`, steps are about `shortest`. With one they are as long as `tol` allows.
         """
-        s = self.grid.transform(y0) * self._kept
-        yield self.grid.invert(s)
-        step, since = shortest if scale is None else math.inf, CHECK_EVERY
+        s = s * self._kept
+        yield s
+        step = shortest if scale is None else math.inf
+        since = CHECK_EVERY
         for start, end in zip(times.T, times.T[1:], strict=False):
             span = float((end - start).max())
             most = max(1, math.ceil(span / shortest - 1e-9))
             # A long interval is taken in parts, so that the checks go on inside it.
-            done, pieces = 0.0, 1
+            done = 0.0
             while done < 1 and span > 0:
                 now = torch.lerp(start, end, done)
                 if scale is not None and since >= CHECK_EVERY:
-                    s, step = self._check(
-                        s, now, (end - start) / span, min(step, span), span / most, tol, scale
-                    )
+                    pace = (end - start) / span
+                    s, step = self._check(s, now, pace, min(step, span), span / most, tol, scale)
                     since = 0
                 pieces = min(most, max(1, math.ceil((1 - done) * span / step - 1e-9)))
                 taken = pieces if scale is None else min(pieces, CHECK_EVERY)
                 done = 1.0 if taken == pieces else done + (1 - done) * taken / pieces
-                s, since = self.advance(s, now, torch.lerp(start, end, done), taken), since + taken
-            yield self.grid.invert(s)
+                s = self.advance(s, now, torch.lerp(start, end, done), taken)
+                since += taken
+            yield s
 
     def _check(
         self,
@@ -166,12 +158,11 @@ class Integrator:
         """The state, with NaN where no step can follow it, and a step that meets `tol`."""
         while True:
             errors = self._errors(s, now, pace * step, scale)
-            alive = s.flatten(1).isfinite().all(1)
+            alive = s[0].flatten(1).isfinite().all(1)
             worst = float((errors.clamp(max=1e3) * alive).max())
             factor = min(2.0, max(0.2, 0.8 * (tol / max(worst, 1e-300)) ** 0.2))
             if worst <= 3 * tol or step <= shortest * (1 + 1e-9):
-                lost = (errors > GARBAGE).view(-1, *[1] * (s.ndim - 1))
-                return s.masked_fill(lost, math.nan), max(
-                    shortest, step * factor
-                ) if not 0.75 < factor < 1.3 else step
+                lost = (errors > GARBAGE).view(-1, *[1] * self._linear.ndim)
+                settled = 0.75 < factor < 1.3  # a new length would need new weights
+                return s.masked_fill(lost, math.nan), step if settled else max(shortest, step * factor)
             step = max(shortest, step * factor)

@@ -40,7 +40,8 @@ class Grid:
     def __init__(
         self, shape: Sequence[int], periods: Sequence[float], device: torch.device | None = None
     ) -> None:
-        self.shape, self.periods = tuple(shape), tuple(periods)
+        self.shape = tuple(shape)
+        self.periods = tuple(periods)
         self.axes = tuple(range(-len(shape), 0))
         lines = [
             torch.fft.fftfreq(n, 1 / n, dtype=torch.float64, device=device).round() for n in shape
@@ -77,11 +78,15 @@ class Grid:
             self._symbols[operator] = symbol
         return self._symbols[operator]
 
+    def derivative(self, spectrum: Tensor, operator: Operator) -> Tensor:
+        if any(operator.orders) or operator.inverse:
+            spectrum = spectrum * self.symbol(*operator.orders, inverse=operator.inverse)
+        return self.invert(spectrum)
+
     def within(self, band: Sequence[int]) -> Tensor:
         """Which modes are at most `band` along every axis."""
-        return torch.stack([mode.abs() <= k for mode, k in zip(self.modes, band, strict=True)]).all(
-            0
-        )
+        inside = [mode.abs() <= k for mode, k in zip(self.modes, band, strict=True)]
+        return torch.stack(inside).all(0)
 
     def band(self, field: Tensor) -> list[int]:
         """On each axis, the highest mode above the noise in (samples, channels, *grid)."""
@@ -94,22 +99,12 @@ class Grid:
             tail = line[:, -max(2, size // 8) :]
             # A flat tail is noise. One that still falls is signal, which the grid cuts off.
             half = tail.shape[1] // 2
-            flat = tail[:, :half].mean(1) < 1.15 * tail[:, half:].mean(1) * (
-                1 + 2 / len(field) ** 0.5
-            )
-            margin = ABOVE_NOISE + 3 / len(field) ** 0.5
+            chance = 1 / len(field) ** 0.5
+            flat = tail[:, :half].mean(1) < 1.15 * tail[:, half:].mean(1) * (1 + 2 * chance)
+            margin = ABOVE_NOISE + 3 * chance
             floor = (flat * margin * tail.mean(1)).maximum(FAINT * line[:, 1:].amax(1))
-            band.append(
-                max(
-                    1,
-                    int(
-                        (
-                            (line > floor[:, None]).any(0)
-                            * torch.arange(line.shape[1], device=line.device)
-                        ).max()
-                    ),
-                )
-            )
+            excited = (line > floor[:, None]).any(0)
+            band.append(max(1, int((excited * torch.arange(len(excited), device=line.device)).max())))
         return band
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from solvers import space_derivative
-from solvers.spectral.exponential import Integrator
+from solvers.spectral.exponential import Derivatives, Integrator
 from solvers.spectral.space import Grid, resample
 
 
@@ -43,18 +43,16 @@ def test_the_band_ends_where_the_noise_begins():
 def soliton_error(step, **options):
     grid = Grid((256,), (40.0,))
     (x,) = grid.coordinates()
-    integrator = Integrator(
-        grid,
-        [100],
-        -grid.symbol(3)[None],
-        lambda s, u: -6 * (s(0) * s(1))[:, None],
-        lambda t: t[..., None, None],
-    )
+
+    def rest(spectrum, _):
+        s = Derivatives(grid, spectrum)
+        return grid.transform(-6 * s(0) * s(1))
+
+    integrator = Integrator(-grid.symbol(3)[None], grid.within([100]), rest, lambda t: t.T)
     times = torch.tensor([[0.0, 2.0]], dtype=torch.float64)
-    *_, end = integrator.solve(
-        (0.5 / torch.cosh((x - 19) / 2) ** 2)[None, None], times, step, **options
-    )
-    return float((end[0, 0] - 0.5 / torch.cosh((x - 21) / 2) ** 2).abs().max())
+    start = grid.transform(0.5 / torch.cosh((x - 19) / 2) ** 2)[None, None, None]
+    *_, end = integrator.solve(start, times, step, **options)
+    return float((grid.invert(end) - 0.5 / torch.cosh((x - 21) / 2) ** 2).abs().max())
 
 
 def test_the_integrator_follows_a_soliton_at_fourth_order():
