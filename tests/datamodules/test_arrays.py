@@ -42,7 +42,7 @@ def test_formats_axis_orders_and_complex_storage(name, order, kind, tmp_path):
     assert data.periods == (2.0,)
 
 
-def test_a_repeated_end_point_is_dropped(tmp_path):
+def test_a_repeated_end_point_is_not_counted_in_the_period(tmp_path):
     data = read(
         save(
             tmp_path / "data.npz",
@@ -51,14 +51,12 @@ def test_a_repeated_end_point_is_dropped(tmp_path):
             s=np.concatenate([FIELD, FIELD[..., :1]], -1),
         )
     )
-    np.testing.assert_allclose(data.states[..., 0], FIELD)
+    np.testing.assert_allclose(data.states[..., :-1, 0], FIELD)
     assert data.periods == (2.0,)
 
 
-@pytest.mark.parametrize("profile", [X, np.sin(np.pi * X / 2)], ids=["jump", "kink"])
-def test_a_field_that_is_not_periodic_is_refused(profile, tmp_path):
-    with pytest.raises(InputError, match="not periodic along 'x'"):
-        read(save(tmp_path / "data.npz", t=T, x=X, s=np.exp(-T)[:, None] * profile))
+def test_a_grid_keeps_its_uneven_coordinates(tmp_path):
+    assert read(save(tmp_path / "data.npz", t=T, x=X**2, s=FIELD)).coordinates == (tuple(X**2),)
 
 
 def test_axes_of_equal_length_need_to_be_named(tmp_path):
@@ -97,7 +95,7 @@ def test_controls_broadcast_and_a_separable_one_is_stored_so(tmp_path):
         ({"s": np.where(FIELD > 2.9, np.inf, FIELD)}, "infinite"),
         ({"s": np.where(FIELD > 2.9, np.nan, FIELD)}, "NaN"),
         ({"t": T.round(1)}, "repeats a time"),
-        ({"x": X**2}, "evenly spaced"),
+        ({"x": X.round()}, "increasing values"),
     ],
 )
 def test_faults_are_named(change, message, tmp_path):
