@@ -7,17 +7,17 @@ from lightning_modules.callbacks import fourier_node
 from lightning_modules.fields.system import Model
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.options import check
 from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing, adam_options
 from lightning_modules.stages.formulas import formula_stages, replacing_stages
 from lightning_modules.stages.latent import latent_stages
 from lightning_modules.stages.shooting import shooting_stage
+from lightning_modules.stages.snapshots import snapshot_stage
 from lightning_modules.structure.shooting import leaves_misfit
 from lightning_modules.thresholds import (
     FEWEST_FOR_NETWORK,
-    MOST_SHOT_TERMS,
     NETWORK_SLACK,
-    NOISY,
     SIMPLER,
     WHITE,
 )
@@ -106,14 +106,13 @@ class FNODE(FirstOrderModel):
 
     def later_stages(self, study: OrdinaryStudy) -> list[Stage]:
         def inexact(now: Standing) -> bool:
-            if not self.hparams["finish"] or now.best_score.error <= self.hparams["threshold"]:
-                return False
-            if study.structure.domain is None:
-                return bool(now.winner)
-            few = 0 < len(now.best.parameters.vector) <= MOST_SHOT_TERMS
-            return few and now.study.roughness > NOISY
+            finish = self.hparams["finish"] and bool(now.winner)
+            return finish and now.best_score.error > self.hparams["threshold"]
 
-        stages = [shooting_stage(study, "shooting", wanted=inexact)]
+        if isinstance(study, PartialStudy):
+            stages = [snapshot_stage(study)]
+        else:
+            stages = [shooting_stage(study, "shooting", wanted=inexact)]
         stages += [*formula_stages(study), *latent_stages(study)]
         if not study.has_network:
             return stages

@@ -48,7 +48,7 @@ def forecast(
     ahead = last[:, None] + data.index[:, : int((lengths - last).max())]
     times = data.times.gather(1, ahead.minimum(lengths[:, None] - 1))
     if data.grid:
-        paths = field_paths(model, history, times, device, strict=tolerance is None)
+        paths = field_paths(model, data, times, device, strict=tolerance is None)
     else:
         # A network is less accurate than the tightest tolerance, and dear to evaluate.
         own = tolerance or TIGHTEST * (1000 if model.networks else 1)
