@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.expressions import control, output
+from lightning_modules.fields.expressions import control, operands, output, state
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.simulation import (
     Simulation,
@@ -20,20 +20,33 @@ from lightning_modules.fitting.simulation import (
     observed,
     residual_of,
 )
-from lightning_modules.flows import caputo
+from lightning_modules.flows import caputo, driving
 from lightning_modules.flows.fractional import FractionalFlow
 from solvers.controls import Control, same_grid
 from solvers.fractional.mesh import interpolate
 
 # A fractional model's pull towards its history, in units of the memory of one step.
 PULL = 300
+# A history that is missed by less than this share of the spread needs no pull.
+CLOSE = 1e-4
+
+
+def _shown(model: Model) -> list[int]:
+    """The states that are a part of the output in their own place."""
+    outputs = enumerate(model.system.outputs)
+    return [k for k, expr in outputs if state(k) in operands(expr, "add")]
 
 
 def origins(model: Model, data: Trajectories) -> np.ndarray:
     """A guess at a fractional system's state at the origin, from the first samples alone."""
-    guess = first_guess(model, data.states.double().numpy())
-    shown = Evaluator(model).outputs(torch.from_numpy(guess), data.control(data.times[:, :1])[:, 0])
-    guess[:, : shown.shape[1]] += guess[:, : shown.shape[1]] - shown.numpy()
+    truth = data.states.double().numpy()
+    guess = first_guess(model, truth)
+    first = np.take_along_axis(truth, np.isfinite(truth).argmax(1)[:, None], 1)[:, 0]
+    inputs = driving.with_delays(model, data.control)(data.times[:, :1])[:, 0]
+    states = driving.at_origin(model, data.control, guess)[0] if model.system.starts else guess
+    outputs = Evaluator(model).outputs(torch.from_numpy(states), pad(inputs, (0, 1))).numpy()
+    shown = _shown(model)
+    guess[:, shown] += np.nan_to_num(first - outputs)[:, shown]
     return guess
 
 
@@ -41,60 +54,67 @@ def with_memory(model: Model, history: Trajectories, data: Trajectories, strict:
     outputs = torch.full(data.states.shape, math.nan, dtype=torch.float64)
     for group in same_grid(torch.cat([data.times, history.lengths[:, None]], 1)):
         for rows in group.split(64):
-            length, known = int(data.lengths[rows[0]]), history.lengths[rows]
-            times = data.times[rows[0], :length]
-            outputs[rows, :length] = _continued(
-                model, history.take(rows).until(known), times, strict
-            )
+            length = int(data.lengths[rows[0]])
+            known = history.take(rows).until(history.lengths[rows])
+            outputs[rows, :length] = _continued(model, known, data.times[rows[0], :length], strict)
     return outputs
+
+
+def _fitted_origins(model: Model, history: Trajectories) -> tuple[Simulation, np.ndarray]:
+    flow = FractionalFlow.of(history.times, history.control, model.system.time_unit)
+    residual = residual_of(model, flow, history)
+    starts = origins(model, history)
+    for _ in range(2):
+        residual = replace(residual, flow=residual.flow.tuned(model, starts, 0.0))
+        starts = fitted_starts(residual, model, starts)
+    return residual, starts
 
 
 def _continued(model: Model, history: Trajectories, times: Tensor, strict: bool) -> Tensor:
     """Fit the state at the origin to the history, and go on from there.
 
     Where the model misses the history by more than noise, it is pulled along the measured path
-    until that ends, so that the memory holds what really happened.
+    until that ends, so that the memory holds what really happened. Above order 1 a pull would ring.
     """
-    known, unit, starts = history.times.shape[1], model.system.time_unit, origins(model, history)
+    known = history.times.shape[1]
+    count = len(model.system.outputs)
+    orders = caputo.orders_of(model)
 
-    def outputs(model: Model, times: Tensor, drive: Control) -> Tensor:
-        states = caputo.roll_out(model, torch.from_numpy(starts), times, drive, strict)
-        return Evaluator(model).outputs(states, drive(times.expand(len(states), -1)))
+    def outputs(model: Model, starts: np.ndarray, times: Tensor, drive: Control) -> Tensor:
+        return caputo.roll_out(model, torch.from_numpy(starts), times, drive, strict)
 
-    def fitted(part: Trajectories) -> tuple[Simulation, np.ndarray]:
-        residual, found = (
-            residual_of(model, FractionalFlow.of(part.times, part.control, unit), part),
-            starts,
-        )
-        for _ in range(2):
-            residual = replace(residual, flow=residual.flow.tuned(model, found, 0.0))
-            found = fitted_starts(residual, model, found)
-        return residual, found
-
-    if times[known - 1] == 0:
-        return outputs(model, times, history.control)
-    residual, best = fitted(history)
+    if times[known - 1] == 0 and len(_shown(model)) == count:
+        return outputs(model, origins(model, history), times, history.control)
+    if times[known - 1] == 0:  # a mesh needs a second time
+        unseen = pad(history.states, (0, 0, 0, 1), value=math.nan)
+        later = times[1] if len(times) > 1 else times.new_ones(())
+        both = torch.stack([times[0], later]).repeat(len(history), 1)
+        history = replace(history, times=both, states=unseen)
+    residual, best = _fitted_origins(model, history)
     errors = residual.own_errors(model, best)
-    off = ~looks_like_noise(errors, residual.seen) & (abs(errors) > 1e-4).any((1, 2)) & (known > 2)
-    if (
-        off.any() and times[0] > 0
-    ):  # a misfit would drag the origin along, so the first samples set it
-        starts = fitted(history.until(history.lengths.clamp(max=2)))[1]
-    starts = np.where(off[:, None], starts, best)
-    if not off.any():
-        return outputs(model, times, history.control)
+    off = ~looks_like_noise(errors, residual.seen) & (abs(errors) > CLOSE).any((1, 2))
+    if known <= 2 or not off.any() or orders.max() > 1 or len(_shown(model)) < count:
+        return outputs(model, best, times, history.control)
+    # A misfit would drag the origin along, so the first samples set it.
+    if model.system.hides_states and not model.system.starts:
+        first = best
+    elif times[0] > 0:
+        first = _fitted_origins(model, history.until(history.lengths.clamp(max=2)))[1]
+    else:
+        first = origins(model, history)
     paths = observed(model, residual.flow, residual.flow.solve(model, best))
     target = torch.from_numpy(np.where(residual.seen, residual.truth, paths))
-    steps = pad(times[:known].diff() / unit, (1, 0), value=math.inf)
-    strength = (
-        PULL * torch.from_numpy(off)[:, None, None] * steps[:, None] ** -Evaluator(model).orders()
-    )
+    steps = pad(times[:known].diff() / model.system.time_unit, (1, 0), value=math.inf)
+    strength = PULL * off[:, None, None] * steps.numpy()[:, None] ** -orders[:count]
     strength[:, :2] = 0  # the first step holds the origin's singularity, which no line follows
-    pull = _Pull(
-        history.control, times[:known], torch.cat([strength.expand_as(target), target], -1)
-    )
+    channels = torch.cat([torch.from_numpy(strength), target], -1)
     release = times[known - 1] + caputo.JUST * (times[known - 1] - times[known - 2])
-    found = outputs(_pulled(model), torch.cat([times[:known], release[None], times[known:]]), pull)
+    found = outputs(
+        _pulled(model),
+        np.where(off[:, None], first, best),
+        torch.cat([times[:known], release[None], times[known:]]),
+        _Pull(history.control, times[:known], channels),
+    )
     return torch.cat([found[:, :known], found[:, known + 1 :]], 1)
 
 
@@ -122,7 +142,9 @@ class _Pull(Control):
 def _pulled(model: Model) -> Model:
     """With a strength and a target for each output as further controls."""
     system = model.system
-    first, count, rates = len(system.controls), len(system.outputs), [*system.rates]
+    first = len(system.controls)
+    count = len(system.outputs)
+    rates = [*system.rates]
     for k in range(count):
         rates[k] += control(first + k) * (control(first + count + k) - output(k))
     return model.where(controls=(*system.controls, *["pull"] * (2 * count)), rates=tuple(rates))

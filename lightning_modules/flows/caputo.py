@@ -1,10 +1,11 @@
-"""A fractional model as a problem for the Caputo solver. Time is in the system's own unit."""
+"""A fractional model as a problem for the Caputo solvers. Time is in the system's own unit."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +13,7 @@ from torch.nn.functional import pad
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.system import Model
+from lightning_modules.flows import driving
 from solvers import SolverError
 from solvers.controls import Control
 from solvers.fractional.march import Start
@@ -24,6 +26,12 @@ from solvers.fractional.refinement import solve_to_tolerance
 JUST = 1e-9
 # From times (n,) to the inputs after the states, (n, trajectories, inputs).
 Drive = Callable[[Tensor], Tensor]
+
+
+def orders_of(model: Model) -> np.ndarray:
+    """One for each state. Those of an ordinary model are 1."""
+    orders = Evaluator(model).orders().numpy() if model.system.orders else 1.0
+    return orders * np.ones(len(model.system.states))
 
 
 def drive_of(control: Control, count: int, unit: float) -> Drive:
@@ -47,64 +55,84 @@ def differentiable(
         rates = evaluator.rates(z, drive(t))
         return rates if running is None else rates * running(t)[..., None]
 
-    alpha = evaluator.orders()
-    return Problem(
-        Rate(rate), starts, alpha[0] if len(alpha) == 1 else alpha.expand_as(starts), method
-    )
+    alpha = evaluator.orders() if evaluator.system.orders else starts.new_ones(1)
+    alpha = alpha[0] if len(alpha) == 1 else alpha.expand_as(starts)
+    return Problem(Rate(rate), starts, alpha, method, slope=torch.zeros_like(starts))
+
+
+def marched(
+    model: Model, starts: np.ndarray, mesh: Tensor, drive: Tensor, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states and rates at the nodes, by the compiled kernel. See `march`."""
+    from solvers.compiled.caputo import Rule, march
+
+    rule = Rule.of(mesh.numpy(), orders_of(model))
+    return march(kernel.program(model), rule, starts, drive.numpy(), ends, model.system.scale)
+
+
+class _Nodes(NamedTuple):
+    """All that a refinement asks of a solution's memory."""
+
+    mesh: Tensor
+    alpha: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Compiled(Problem):
     model: Model
     drive: Drive
-    running: Callable[[Tensor], Tensor] | None
 
     def solve(self, mesh: Tensor, guess: Guess | None = None, *_: Any, **__: Any) -> Solution:
-        from solvers.compiled.caputo import march
-
-        memory, drive = Memory(mesh, self.alpha, width=self.y0.numel()), self.drive(mesh)
-        running = (
-            self.running(mesh) if self.running else torch.ones(drive.shape[:2], dtype=torch.bool)
-        )
-        rate, program = self.rate(mesh[:1], self.y0[None])[0], kernel.program(self.model)
-        states, rates = march(
-            program, memory, self.y0, rate, drive, running, self.model.system.scale
-        )
+        endless = np.full(len(self.y0), math.inf)
+        found = marched(self.model, self.y0.numpy(), mesh, self.drive(mesh), endless)
+        states, rates = map(torch.from_numpy, found)
         for node, sample, _ in torch.nonzero(~states.isfinite())[:1].tolist():
             raise SolverError("the solution cannot be continued", float(mesh[node]), sample)
+        memory = cast(Memory, _Nodes(mesh, self.alpha))
         return Solution(states, rates, memory, Start(states[1:], None, True))
 
 
-def problem(
-    model: Model, starts: Tensor, drive: Drive, running: Callable[[Tensor], Tensor] | None = None
-) -> Problem:
+def _problem(model: Model, starts: Tensor, drive: Drive) -> Problem:
     """By the compiled kernel, unless a user's module is in the model."""
-    plain = differentiable(Evaluator(model), starts, drive, running)
+    plain = differentiable(Evaluator(model), starts, drive)
     if not kernel.compiles(model):
         return plain
-    return _Compiled(plain.rate, starts, plain.alpha, model=model, drive=drive, running=running)
+    return _Compiled(plain.rate, starts, plain.alpha, model=model, drive=drive)
 
 
 @torch.no_grad()
 def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, strict: bool) -> Tensor:
-    """The states at `times`, which all trajectories share. NaN for one that cannot be solved."""
-    unit, rows = model.system.time_unit, torch.arange(len(starts))
-    scaled, jumps = times / unit, control.jumps(times.expand(len(starts), -1)).any(0)
+    """The outputs at `times`, which all trajectories share. NaN for one that cannot be solved."""
+    if model.system.starts:
+        starts = torch.from_numpy(driving.at_origin(model, control, starts.numpy())[0])
+    unit = model.system.time_unit
+    scaled = times / unit
+    jumps = control.jumps(times.expand(len(starts), -1)).any(0)
     beside = ((scaled + side * JUST * pad(scaled.diff(), (1, 0)))[jumps] for side in (-1, 1))
     mesh = torch.cat([scaled.new_zeros(1), scaled, *beside]).unique()
+    control = driving.with_delays(model, control)
     states = starts[:, None].repeat(1, len(times), 1)
+    rows = torch.arange(len(starts))
     while len(rows) and len(mesh) > 1:
-        own = problem(model, starts[rows], drive_of(control.take(rows), len(rows), unit))
-        # A looser tolerance has to do where the first would take too many steps.
-        for tol in (1e-6, 1e-4) if strict else (3e-5,):
-            try:
-                solution = solve_to_tolerance(own, mesh, tol, 50_000 + 64 * len(times))
-            except SolverError as error:
-                failed = rows[error.sample]
-                continue
-            states[rows] = solution.states[torch.searchsorted(solution.mesh, scaled)].transpose(
-                0, 1
-            )
-            return states
-        states[failed], rows = math.nan, rows[rows != failed]
-    return states
+        problem = _problem(model, starts[rows], drive_of(control.take(rows), len(rows), unit))
+        try:
+            solution = _solved(problem, mesh, strict, 50_000 + 64 * len(times))
+        except SolverError as error:
+            failed = rows[error.sample]
+            states[failed] = math.nan
+            rows = rows[rows != failed]
+            continue
+        states[rows] = solution.states[torch.searchsorted(solution.mesh, scaled)].transpose(0, 1)
+        break
+    inputs = drive_of(control, len(starts), 1.0)(times).transpose(0, 1)
+    return Evaluator(model).outputs(states, inputs)
+
+
+def _solved(problem: Problem, mesh: Tensor, strict: bool, most_steps: int) -> Solution:
+    """A looser tolerance has to do where a strict one would take too many steps."""
+    if not strict:
+        return solve_to_tolerance(problem, mesh, 3e-5, most_steps)
+    try:
+        return solve_to_tolerance(problem, mesh, 1e-6, most_steps)
+    except SolverError:
+        return solve_to_tolerance(problem, mesh, 1e-4, most_steps)

@@ -1,4 +1,7 @@
-"""The flow of a Caputo equation, on a coarse mesh whose error is measured and taken out."""
+"""The flow of a Caputo equation, on a coarse mesh whose error is measured and taken out.
+
+An order above 1 starts its state at rest. A starting slope is a term s t in the output.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -13,26 +16,34 @@ from torch.nn.functional import pad
 
 from datamodules.trajectories import evenly
 from lightning_modules.fields import kernel
+from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.expressions import parameter
 from lightning_modules.fields.system import ORDER, Model
-from lightning_modules.flows import caputo
+from lightning_modules.flows import caputo, driving
 from lightning_modules.flows.base import Rows
 from solvers import SolverError
 from solvers.controls import Control
 from solvers.fractional.mesh import graded, subdivide
-from solvers.fractional.problem import Solution
-from solvers.fractional.sweep import Feedback, apply, integrate
+
+# The places of further nodes around a control's jump, as shares of the step before it.
+BESIDE = (-caputo.JUST, caputo.JUST, 1 / 64, 1 / 16, 1 / 4)
+# More of those than this, and than two for each sample, cost more than they gain.
+MOST_BESIDE = 16_000
 
 
 def training_mesh(times: Tensor, control: Control, unit: float) -> Tensor:
     """Graded at the origin and after a control's jumps, and through the samples if they are few."""
-    nodes, most = pad(times[times > 0].unique() / unit, (1, 0)), 2 * times.shape[1]
+    nodes = pad(times[times > 0].unique() / unit, (1, 0))
+    most = 2 * times.shape[1]
     if len(nodes) > most:
         nodes = torch.cat([nodes[:2], nodes[evenly(len(nodes), most)], nodes[-1:]]).unique()
-    jumps, shares = control.jumps(times), [-caputo.JUST, caputo.JUST, 1 / 64, 1 / 16, 1 / 4]
-    at, step = times[jumps] / unit, pad(times.diff(), (1, 0))[jumps] / unit
-    beside = (at + step * at.new_tensor(shares)[:, None]).unique()
-    beside = beside[beside < nodes[-1]] if len(beside) <= max(16_000, most) else beside[:0]
-    return torch.cat([graded(nodes, depth=1e-4, ratio=1.5, steps=100), beside]).unique()
+    jumps = control.jumps(times)
+    steps = pad(times.diff(), (1, 0))[jumps] / unit
+    beside = times[jumps] / unit + steps * steps.new_tensor(BESIDE)[:, None]
+    if len(beside.unique()) > max(MOST_BESIDE, most):
+        beside = beside[:1]  # which still keeps the jump from being taken for a ramp
+    mesh = graded(nodes, depth=1e-4, ratio=1.5, steps=100)
+    return torch.cat([mesh, beside[beside < nodes[-1]]]).unique()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +51,8 @@ class FractionalFlow:
     """`mesh` is in the system's `unit` of time.
 
     Attributes:
-        correction: What finer meshes add to the solution at the samples.
-        error: About what is left after that.
+        correction: What finer meshes add to the states at the samples.
+        error: About what is left in them after that.
     """
 
     times: Tensor
@@ -61,19 +72,35 @@ class FractionalFlow:
         if len(chosen) == len(self.times):
             return self
         correction, error = (x[rows] if x.ndim else x for x in (self.correction, self.error))
-        times, control = self.times[chosen], self.control.take(chosen)
-        return replace(self, times=times, control=control, correction=correction, error=error)
+        own = {"times": self.times[chosen], "control": self.control.take(chosen)}
+        return replace(self, **own, correction=correction, error=error)  # type: ignore[arg-type]
+
+    def uncorrected(self) -> Self:
+        """For a model that is unlike the one that it was tuned to."""
+        return replace(self, correction=np.zeros(()), error=np.zeros(()))
 
     def controls(self) -> np.ndarray:
+        return self._controls
+
+    @cached_property
+    def _controls(self) -> np.ndarray:
         return self.control(self.times).numpy()
 
     @cached_property
     def on_mesh(self) -> Tensor:
-        """The inputs after the states, as (nodes, trajectories, inputs)."""
-        return caputo.drive_of(self.control, len(self.times), self.unit)(self.mesh)
+        """The controls and the time, as (nodes, trajectories, inputs)."""
+        return caputo.drive_of(self.control, len(self.times), self.unit)(self.mesh).contiguous()
 
-    def drive(self, t: Tensor) -> Tensor:
-        return self.on_mesh[torch.searchsorted(self.mesh, t)]
+    def inputs(self, model: Model) -> Tensor:
+        """As `on_mesh`, with the model's delayed controls too."""
+        if not model.system.delays:
+            return self.on_mesh
+        control = driving.with_delays(model, self.control)
+        return caputo.drive_of(control, len(self.times), self.unit)(self.mesh)
+
+    def drive(self, model: Model) -> caputo.Drive:
+        inputs = self.inputs(model)
+        return lambda t: inputs[torch.searchsorted(self.mesh, t)]
 
     def running(self, t: Tensor) -> Tensor:
         """A trajectory that has ended stands still, lest it blow up where nothing is known."""
@@ -82,63 +109,100 @@ class FractionalFlow:
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor]:
-        mesh, times = self.mesh, (self.times / self.unit).contiguous()
-        right = torch.searchsorted(mesh, times).clamp(1, len(mesh) - 1)
-        return right, (times - mesh[right - 1]) / mesh.diff()[right - 1]
+        times = (self.times / self.unit).contiguous()
+        right = torch.searchsorted(self.mesh, times).clamp(1, len(self.mesh) - 1)
+        return right, (times - self.mesh[right - 1]) / self.mesh.diff()[right - 1]
 
     def at_samples(self, values: Tensor) -> Tensor:
         """From (nodes, trajectories, ...) to (trajectories, samples, ...)."""
-        (right, share), rows = self._places, torch.arange(values.shape[1], device=values.device)
+        right, share = self._places
+        rows = torch.arange(values.shape[1], device=values.device)[:, None]
         share = share.view(*right.shape, *[1] * (values.ndim - 2))
-        return torch.lerp(values[right - 1, rows[:, None]], values[right, rows[:, None]], share)
+        return torch.lerp(values[right - 1, rows], values[right, rows], share)
+
+    def sampled(self, values: np.ndarray) -> np.ndarray:
+        return self.at_samples(torch.from_numpy(values)).numpy()
+
+    def integral(self, values: np.ndarray, alpha: float) -> np.ndarray:
+        """I^α of (nodes, trajectories, columns), at the samples."""
+        from solvers.compiled.caputo import Rule, integrate
+
+        rule = Rule.of(self.mesh.numpy(), np.array([alpha]))
+        return self.sampled(integrate(rule, values[:, :, None])[:, :, 0])
 
     @torch.no_grad()
-    def solution(self, model: Model, starts: np.ndarray) -> Solution | None:
-        problem = caputo.problem(model, torch.from_numpy(starts), self.drive, self.running)
+    def solution(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The states and rates at the nodes. The states are NaN where the solver has failed."""
+        if model.system.starts:
+            starts = driving.at_origin(model, self.control, starts)[0]
+        if kernel.compiles(model):
+            ends = self.times[:, -1].numpy() / self.unit
+            return caputo.marched(model, starts, self.mesh, self.inputs(model), ends)
+        parts = (torch.from_numpy(starts), self.drive(model), self.running)
+        problem = caputo.differentiable(Evaluator(model), *parts)
         problem.rate.most_calls = 8 * len(self.mesh) + 100
         try:
-            return problem.solve(self.mesh)
+            solution = problem.solve(self.mesh)
         except SolverError:
-            return None
+            unknown = np.full((len(self.mesh), *starts.shape), math.nan)
+            return unknown, unknown
+        return solution.states.numpy(), solution.rates.numpy()
 
-    def _states(self, solution: Solution | None, starts: np.ndarray) -> np.ndarray:
-        if solution is None:
-            return np.full((*self.times.shape, starts.shape[-1]), math.nan)
-        return self.at_samples(solution.states).numpy() + self.correction
+    def _corrected(self, states: np.ndarray) -> np.ndarray:
+        """A correction that was measured for other states does not apply."""
+        applies = self.correction.shape[-1:] == states.shape[-1:]
+        return self.sampled(states) + (self.correction if applies else 0)
 
     def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
-        return self._states(self.solution(model, starts), starts)
+        return self._corrected(self.solution(model, starts)[0])
 
+    @cached_property
+    def _finer(self) -> list[Self]:
+        plain = self.uncorrected()
+        return [replace(plain, mesh=subdivide(self.mesh, pieces)) for pieces in (1, 2, 4)]
+
+    @np.errstate(all="ignore")
     def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
         """By Richardson's extrapolation from two finer meshes."""
-        meshes = (subdivide(self.mesh, pieces) for pieces in (1, 2, 4))
-        flows = (FractionalFlow(self.times, self.control, self.unit, mesh) for mesh in meshes)
-        results = [flow.solve(model, starts) for flow in flows]
+        results = [flow.solve(model, starts) for flow in self._finer]
         rough, best = ((4 * fine - coarse) / 3 for coarse, fine in pairwise(results))
         if not np.isfinite(best - rough).all():
             return self
         return replace(self, correction=best - results[0], error=(best - rough) / 2)
 
-    @torch.no_grad()
+    @np.errstate(all="ignore")
     def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From  S = base + W (∂f/∂p + J S),  where the base holds the start's and the order's."""
-        count, free = starts.shape[-1], len(model.parameters.vector)
-        states = self._states(solution := self.solution(model, starts), starts)
-        if solution is None:
-            return states, np.zeros((*states.shape, free + count))
-        memory, inputs = solution.memory, torch.cat([solution.states, self.on_mesh], -1)
-        found = torch.from_numpy(kernel.jacobians(model, inputs.flatten(0, 1).numpy())[1])
-        found = found.unflatten(0, inputs.shape[:2]) * self.running(self.mesh)[..., None, None]
-        jacobian, base = found[..., free:].clone(), torch.zeros_like(found)
-        base[..., free:], found[..., free:] = torch.eye(count), 0
-        if (orders := torch.from_numpy(model.parameters.among_free(ORDER))).any():
-            by_order = integrate(memory, solution.rates[..., None], derivative=True)
-            own = (
-                torch.eye(count)[:, model.parameters[ORDER].free.tolist()]
-                if memory.alpha.ndim
-                else 1
-            )
-            base[1:, ..., pad(orders, (0, count))] = by_order * own
-        feedback = Feedback.of(jacobian[1:], memory, slice(None))
-        base[1:] += integrate(memory, found + apply(jacobian, base), feedback)
-        return states, self.at_samples(base).numpy()
+        """From  S = base + I^α (∂f/∂p + J S),  where the base holds the start's and the order's."""
+        from solvers.compiled.caputo import Rule, integrate
+
+        count = starts.shape[-1]
+        free = len(model.parameters.vector)
+        mesh = self.mesh.numpy()
+        orders = caputo.orders_of(model)
+        states, rates = self.solution(model, starts)
+        inputs = np.concatenate([states, self.inputs(model).numpy()], -1)
+        pushes = kernel.jacobians(model, inputs.reshape(-1, inputs.shape[-1]))[1]
+        pushes = pushes.reshape(*states.shape, -1)
+        pushes[~self.running(self.mesh).numpy()] = 0
+        jacobian = pushes[..., free:].copy()
+        pushes[..., free:] = 0
+        base = np.zeros_like(pushes)
+        if model.system.starts:
+            base[:] = driving.at_origin(model, self.control, starts)[1]
+        else:
+            base[..., free:] = np.eye(count)
+        if places := _free_orders(model):
+            by_order = integrate(Rule.of(mesh, orders, derivative=True), rates[..., None])
+            for state, place in places.items():
+                base[:, :, state, place] += by_order[:, :, state, 0]
+        slopes = integrate(Rule.of(mesh, orders), pushes, base, jacobian)
+        return self._corrected(states), self.sampled(slopes)
+
+
+def _free_orders(model: Model) -> dict[int, int]:
+    """For each state whose order is free, the place of that among the free parameters."""
+    orders = model.system.orders
+    orders *= len(model.system.states) if len(orders) == 1 else 1
+    leaves = (parameter(ORDER, k) for k in np.flatnonzero(model.parameters[ORDER].free).tolist())
+    places = dict(zip(leaves, np.flatnonzero(model.parameters.among_free(ORDER)), strict=True))
+    return {state: places[order] for state, order in enumerate(orders) if order in places}

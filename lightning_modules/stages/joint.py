@@ -92,7 +92,7 @@ def objective(now: Standing, generator: torch.Generator) -> Objective:
         guess = None
         while True:
             evaluator = Evaluator.of_vector(model, values(vector))  # α ← α_φ
-            problem = caputo.differentiable(evaluator, starts, flow.drive, flow.running, method)
+            problem = caputo.differentiable(evaluator, starts, flow.drive(model), flow.running, method)
             problem.rate.most_calls = 8 * len(flow.mesh) + 100
             try:
                 solution = problem.solve(flow.mesh, guess)  # h ← Solve(α, f_θ, h₀)

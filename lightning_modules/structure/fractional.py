@@ -150,8 +150,9 @@ def with_network(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
     """One that adds nothing yet, and can add as much as the rates."""
     if fit.model.networks:
         return fit
-    solution, scale = fit.residual.flow.solution(fit.model, fit.starts), study.library.rate_scale
-    size = scale if solution is None else solution.rates.square().mean((0, 1)).sqrt().numpy()
+    rates = fit.residual.flow.solution(fit.model, fit.starts)[1]
+    scale = study.library.rate_scale
+    size = np.sqrt(np.square(rates).mean((0, 1))) if math.isfinite(fit.loss) else scale
     return fit.of(study.with_network(fit.model, np.maximum(size, scale / 1000)))
 
 

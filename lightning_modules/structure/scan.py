@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
 
 from lightning_modules.fields.expressions import Expr
 from lightning_modules.fields.library import Library
@@ -14,8 +13,6 @@ from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.fractional import FractionalFit, with_direct, with_orders
 from lightning_modules.fitting.matching import features
 from lightning_modules.fitting.simulation import first_guess
-from solvers.fractional.memory import Memory
-from solvers.fractional.sweep import integrate
 
 ORDERS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
 
@@ -43,11 +40,7 @@ class Scan:
         if alpha not in self._known:
             flow, inputs = self.residual.flow, self.inputs(alpha)
             values = features(self.library.blank, self._exprs, inputs.device)(inputs)
-            integral = integrate(
-                Memory(flow.mesh, inputs.new_tensor(alpha)),
-                values.movedim(0, -1)[:, :, None].contiguous(),
-            )
-            sampled = flow.at_samples(pad(integral[:, :, 0], (0, 0, 0, 0, 1, 0))).numpy()
+            sampled = flow.integral(values.movedim(0, -1).numpy(), alpha)
             self._known[alpha] = dict(zip(self._exprs, np.moveaxis(sampled, -1, 0), strict=True))
         return self._known[alpha]
 
