@@ -1,7 +1,5 @@
 """Neural fractional differential equations: a field and its order, learnt through the solver."""
 
-import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -9,25 +7,15 @@ from torch import Tensor
 
 from datamodules.errors import require
 from lightning_modules.base import FieldModel
-from lightning_modules.fields.system import ORDER, Model
-from lightning_modules.fitting.fractional import FractionalFit, FractionalStudy, settled
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting.fractional import FractionalStudy
 from lightning_modules.fitting.study import Structure
 from lightning_modules.options import check
-from lightning_modules.reporting import figures
-from lightning_modules.reporting.order_interval import UNKNOWN, intervals
-from lightning_modules.reporting.summary import order_labels
-from lightning_modules.stages import joint
-from lightning_modules.stages.base import (
-    REFIT,
-    GradientStage,
-    SolveStage,
-    Stage,
-    Standing,
-    adam_options,
-    given_stage,
-)
-from lightning_modules.structure.fractional import finished, network_added, started
-from lightning_modules.thresholds import NETWORK_FLOOR
+from lightning_modules.reporting import figures, memory
+from lightning_modules.reporting.order_interval import Interval, intervals
+from lightning_modules.stages.base import Stage, Standing, given_stage
+from lightning_modules.stages.fractional import contest_of, fractional_stages
+from lightning_modules.structure.elements import MOST_ELEMENTS
 
 
 class NeuralFDE(FieldModel):
@@ -36,7 +24,7 @@ class NeuralFDE(FieldModel):
     def __init__(
         self,
         field: str = "default",
-        loss: Literal["squared", "relative"] = "squared",
+        loss: Literal["squared", "relative", "plain"] = "squared",
         time_input: bool = False,
         order_per_state: bool = False,
         direct: bool | None = None,
@@ -47,11 +35,13 @@ class NeuralFDE(FieldModel):
         interval: bool = True,
         width: int | None = None,
         depth: int | None = None,
-        epochs: int = 2,
-        steps: int = 12,
-        learning_rate: float = 2e-4,
-        learning_rate_decay: float = 0.2,
+        epochs: int | None = None,
+        steps: int | None = None,
+        learning_rate: float | None = None,
+        learning_rate_decay: float | None = None,
         weight_decay: float = 0.0,
+        elements: int | None = None,
+        ordinary: bool = True,
     ) -> None:
         """A Caputo equation D^α y = f(y, u), with α learnt too.
 
@@ -68,11 +58,13 @@ class NeuralFDE(FieldModel):
             interval: Find a 95 % interval for α.
             width: Of the network's layers.
             depth: The network's hidden layers.
-            epochs: Of the joint stage.
-            steps: Of Adam, in an epoch of the joint stage.
-            learning_rate: Adam's, at first.
+            epochs: Of the joint stage. By default 2, or 12 where that stage has to do the work.
+            steps: Of Adam, in an epoch. By default 12, or likewise 50.
+            learning_rate: Adam's, at first. After a scan its steps are scaled to the error left.
             learning_rate_decay: The share of it that is left in the last epoch.
             weight_decay: Adam's.
+            elements: The most linear fractional elements whose sum may be the model, up to 3.
+            ordinary: Deliver an ordinary model with hidden states, where that is the better one.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -81,15 +73,19 @@ class NeuralFDE(FieldModel):
             method == "trapezoid" or not (start or finish or interval),
             "--model.method pece needs --model.start, --model.finish and --model.interval false",
         )
+        require(
+            elements is None or 1 <= elements <= MOST_ELEMENTS,
+            f"--model.elements must be from 1 to {MOST_ELEMENTS}, not {elements}",
+        )
 
     @property
     def alpha(self) -> Tensor:
-        """The order: a scalar, or one for each state."""
-        return torch.tensor(self.fitted.parameters[ORDER].values).squeeze(0)
+        """The order: a scalar, or one for each state or element. An ordinary model's is 1."""
+        return torch.tensor(memory.orders(self.fitted), dtype=torch.float64).squeeze(0)
 
     def progress(self) -> dict[str, float]:
-        orders = self.fitted.parameters[ORDER].values.tolist()
-        return dict(zip(order_labels(self.fitted, "alpha"), orders, strict=True))
+        model = self.fitted
+        return dict(zip(memory.labels(model, "alpha"), memory.orders(model), strict=True))
 
     def study_of(self, structure: Structure) -> FractionalStudy:
         grid = self.data.observed().grid
@@ -99,54 +95,25 @@ class NeuralFDE(FieldModel):
     def plan(
         self, study: FractionalStudy, choose: bool, given: Model | None
     ) -> tuple[FractionalStudy, list[Stage]]:
-        options = self.hparams
+        return study, [given_stage(given), *fractional_stages(study)]
 
-        def solving(name: str, fitted: Callable[[Model], FractionalFit], **rules: Any) -> Stage:
-            def solve(now: Standing) -> tuple[Model, float]:
-                fit = fitted(now.model)
-                return fit.model, fit.mean
-
-            return SolveStage(name=name, solve=solve, **rules)
-
-        def with_network(model: Model) -> FractionalFit:
-            return network_added(study, study.corrected(settled(study.simulation(model))))
-
-        def may_add_network(now: Standing) -> bool:
-            several = len(study.observed(whole=True)) > 1
-            room = study.has_network and not now.best.networks
-            return several and room and now.best_score.error > NETWORK_FLOOR
-
-        stages = [
-            given_stage(given),
-            solving("start", lambda model: started(study), wanted=lambda now: options["start"]),
-            GradientStage(
-                name="joint", begin=joint.begin, objective=joint.objective, **adam_options(options)
-            ),
-        ]
-        # The judge has had its word inside a finish, and a record's last stretch tells little.
-        finish = [
-            solving("finish", lambda model: finished(study, model), leeway=math.inf),
-            solving("network", with_network, wanted=may_add_network),
-            solving(REFIT, lambda model: finished(study, model, whole=True), leeway=math.inf),
-        ]
-        return study, stages + finish * options["finish"]
+    def _deliver(self, now: Standing) -> None:
+        study = now.study.suited(now.best)
+        self.structure = study.structure
+        super()._deliver(now._replace(study=study))
 
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
-        model, orders = now.best, now.best.parameters[ORDER].values.tolist()
-        sought = self.hparams["interval"]
-        lows, highs, curves = zip(
-            *(intervals(now.study, model) if sought else [UNKNOWN] * len(orders)), strict=True
-        )
-        facts: dict[str, Any] = {
-            "alpha": sum(orders) / len(orders),
-            "alpha_low": min(lows),
-            "alpha_high": max(highs),
-        }
-        for stem, values in (("alpha", orders), ("alpha_low", lows), ("alpha_high", highs)):
-            facts |= dict(zip(order_labels(model, stem), values, strict=True))
-        lone = len(now.study.observed(whole=True)) == 1 and not model.system.controls
-        facts |= {"lone_curve": lone, "interval": sought}
-        named = dict(zip(order_labels(model, "α", " of "), curves, strict=True))
-        return facts, {"alpha/profile": lambda: figures.profile(named, orders)} if all(
-            curves
-        ) else {}
+        model, study = now.best, now.study
+        found: list[Interval] | None = None
+        if not model.system.orders:
+            found = [Interval(1.0, 1.0, [])]
+        elif self.hparams["interval"]:
+            found = intervals(study, model)
+        contest = contest_of(now) if self.hparams["finish"] else None
+        lone_curve = len(study.observed(whole=True)) == 1 and not model.system.controls
+        facts = memory.facts(model, found, contest, lone_curve)
+        if not (found and all(each.curve for each in found)):
+            return facts, {}
+        curves = zip(memory.labels(model, "α", " of "), found, strict=True)
+        named = {label: each.curve for label, each in curves}
+        return facts, {"alpha/profile": lambda: figures.profile(named, memory.orders(model))}

@@ -2,63 +2,108 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from datamodules.trajectories import Trajectories, evenly
-from lightning_modules.fields.expressions import ZERO, control, output, parameter, state
+from lightning_modules.fields.expressions import (
+    TIME,
+    ZERO,
+    Expr,
+    control,
+    operands,
+    output,
+    parameter,
+    state,
+)
 from lightning_modules.fields.library import Library, Scaling, centred, ordinary_terms, probe_of
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import DIRECT, ORDER, Model, System
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.forecast import origins
-from lightning_modules.fitting.simulation import Simulation, anchored, fitted_starts, tuned
+from lightning_modules.fitting.judge import Score
+from lightning_modules.fitting.remembering import origins
+from lightning_modules.fitting.settling import FractionalFit, settled
+from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
+from lightning_modules.fitting.thinning import MOST_NODES, thinned
 from lightning_modules.flows.fractional import FractionalFlow
 from lightning_modules.thresholds import USUAL_DEGREE
 
-LOWEST_ORDER = 0.02
-# The samples of each trajectory, and the trajectories, that a fit looks at.
-MOST_NODES, MOST_TRAJECTORIES = 8000, 64
-FractionalFit = Fit[Simulation[FractionalFlow]]
+LOWEST_ORDER, HIGHEST_ORDER = 0.02, 1.99
+# The trajectories that a fit looks at, and the samples from which hidden states are estimated.
+MOST_TRAJECTORIES, MOST_HISTORY = 64, 32
 
 
 def with_orders(model: Model, alpha: Sequence[float] | np.ndarray) -> Model:
-    """As plain parameters. The orders of a model need not be."""
+    """One for all states, or one for each. An order stays on its own side of 1."""
+    above = np.asarray(alpha) > 1
+    low = np.where(above, 1.0, LOWEST_ORDER)
+    high = np.where(above, HIGHEST_ORDER, 1.0)
     plain = model.where(orders=tuple(parameter(ORDER, k) for k in range(len(alpha))))
-    return plain.with_block(ORDER, Block.of(alpha, low=LOWEST_ORDER, high=1.0))
+    return plain.with_block(ORDER, Block.of(alpha, low=low, high=high))
 
 
 def with_direct(model: Model, gains: np.ndarray | None) -> Model:
-    """Each output is its state, plus these (states, controls) times the controls."""
-    outputs = [*map(state, range(len(model.system.outputs)))]
+    """With these (outputs, controls) times the controls in the outputs, in place of any others."""
+
+    def is_direct(part: Expr) -> bool:
+        return part.op == "mul" and part.args[1].op == "control"
+
+    parts = (operands(expr, "add") for expr in model.system.outputs)
+    outputs = [sum((part for part in own if not is_direct(part)), ZERO) for own in parts]
     for place, (row, column) in enumerate(np.ndindex(gains.shape) if gains is not None else ()):
         outputs[row] += parameter(DIRECT, place) * control(column)
     block = None if gains is None else Block.of(gains.ravel())
     return model.where(outputs=tuple(outputs)).with_block(DIRECT, block)
 
 
-def _shortened(data: Trajectories) -> Trajectories:
-    """At most `MOST_NODES` samples: the first, where thinning would miss what a control does."""
-    count = data.times.shape[1]
-    if count <= MOST_NODES or data.names.controls:
-        return data.until(data.lengths.clamp(max=MOST_NODES))
-    shares = torch.linspace(0, 1, MOST_NODES, dtype=torch.float64) ** 2
-    kept = ((count - 1) * shares).round().long().unique()
-    return replace(data, times=data.times[:, kept], states=data.states[:, kept])
+def with_state(model: Model, stem: str, spread: float, rate: Expr = ZERO) -> tuple[Model, Expr]:
+    """With a further hidden state, which is given too. Its order is left to the caller."""
+    system = model.system
+    taken = {*system.states, *system.controls, *system.measured}
+    name = next(name for k in range(len(taken) + 1) if (name := stem + "_" * k) not in taken)
+    more = model.where(
+        states=(*system.states, name),
+        rates=(*system.rates, rate),
+        centre=(*system.centre, 0.0),
+        spread=(*system.spread, float(spread)),
+    )
+    return more, state(len(system.states))
+
+
+def with_slopes(model: Model) -> Model:
+    """For orders above 1:  y = z + s t,  where s is a constant state, so that each run has its own.
+
+    The Caputo derivative of such an order takes no notice of s t, so D^α y is still D^α z.
+    """
+    system = model.system
+    outputs = []
+    for name, expr, spread in zip(system.measured, system.outputs, system.spread, strict=True):
+        model, slope = with_state(model, f"{name}_slope", 10 * spread / system.time_unit)
+        outputs.append(expr + slope * TIME)
+    orders = system.orders * (2 if len(system.orders) > 1 else 1)
+    return model.where(outputs=tuple(outputs), orders=orders)
+
+
+def has_slopes(model: Model) -> bool:
+    return any(TIME in part.args for part in operands(model.system.outputs[0], "add"))
 
 
 class FractionalStudy(Study):
     def make_library(self) -> Library:
-        data, options = self.observed(whole=True), self.options
+        data = self.thinned(whole=True)
+        options = self.options
         filled = torch.where(data.mask, data.states, data.states.nanmean((0, 1)))
         inputs = torch.cat([filled, data.control(data.times), data.times[..., None]], -1)
-        inputs, (measured, controls, _) = inputs[data.mask.any(-1)], data.names
+        inputs = inputs[data.mask.any(-1)]
+        measured, controls, _ = data.names
         count = len(measured)
         centre, spread, *_ = (tuple(part.tolist()) for part in Scaling.of(inputs[:, :count]))
         # The published recipe keeps the data's own unit of time.
-        unit = float(data.times[data.times > 0].median()) if options["start"] else 1.0
+        unit = 1.0 if options["method"] == "pece" else float(data.times[data.times > 0].median())
         parts = (measured, controls, measured, (ZERO,) * count, (*map(state, range(count)),))
         system = System(*parts, centre, spread, spread, self.structure.degree, time_unit=unit)
         blank = with_orders(Model(system), [0.99] * (count if options["order_per_state"] else 1))
@@ -79,44 +124,44 @@ class FractionalStudy(Study):
 
     def make_validation(self) -> Trajectories:
         data = self.source.splits.validation
-        return data.take(evenly(len(data), MOST_TRAJECTORIES // 2))
+        return thinned(data.take(evenly(len(data), MOST_TRAJECTORIES // 2)))
 
-    def training(self, whole: bool) -> Trajectories:
-        data = self.observed(whole or not self.options["finish"])  # there is then no refit
-        return _shortened(data.take(evenly(len(data), MOST_TRAJECTORIES)))
+    def suited(self, model: Model) -> Self:
+        """With as much history as it takes to tell the model's start."""
+        system = model.system
+        unknown = len(system.states) - len(system.starts)
+        if unknown <= len(system.outputs):
+            return self
+        samples = int(self.source.splits.validation.lengths.median())
+        return self.where(history=max(2 * unknown, min(MOST_HISTORY, samples // 8)))
 
-    def simulation(self, model: Model, whole: bool = False) -> FractionalFit:
-        """From the first samples."""
-        data = self.training(whole)
-        flow, truth = (
-            FractionalFlow.of(data.times, data.control, model.system.time_unit),
-            data.states.numpy(),
+    def validated(self, model: Model) -> tuple[Score, Tensor]:
+        return Study.validated(self.suited(model), model)
+
+    def thinned(self, whole: bool) -> Trajectories:
+        def make() -> Trajectories:
+            data = self.observed(whole)
+            return thinned(data.take(evenly(len(data), MOST_TRAJECTORIES)))
+
+        return self.remembered(("thinned", whole, self.structure.degree), make)
+
+    def is_long(self, whole: bool) -> bool:
+        """Whether controls keep so many samples from being thinned that a search takes the first."""
+        return self.thinned(whole).times.shape[1] > 2 * MOST_NODES
+
+    def simulation(self, model: Model, whole: bool = False, brief: bool = True) -> FractionalFit:
+        """From the first samples. Of a long record, a `brief` one covers only the beginning."""
+        whole = whole or not self.options["finish"]  # there is then no refit
+        cut = brief and self.is_long(whole)
+        data = self.thinned(whole)
+        data = data.until(data.lengths.clamp(max=2 * MOST_NODES)) if cut else data
+        unit = model.system.time_unit
+        flow = self.remembered(
+            ("flow", whole, cut, unit, self.structure.degree),
+            lambda: FractionalFlow.of(data.times, data.control, unit),
         )
+        truth = data.states.double().numpy()
         return Fit(Simulation(flow, truth, self.weights(model, truth)), model, origins(model, data))
 
-    def corrected(self, fit: FractionalFit) -> FractionalFit:
-        """With the mesh's error taken out, and the samples weighed by what is left.
-
-        That error grows with the solution. Where the residuals are under a ten-thousandth of the
-        solution, they are weighed against it and not against the noise.
-        """
-        fit, plain = tuned(fit), self.weights(fit.model, fit.residual.truth)
-        residual, fit = fit.residual, replace(fit, residual=replace(fit.residual, weights=plain))
-        if not np.isfinite(fit.loss):
-            return fit
-        noise = 1.5 * max(1e-10, float(np.median(abs(fit.errors[residual.seen]))))
-        size = np.fmax.accumulate(np.nan_to_num(abs(residual.truth)), 1) * plain
-        shares = 1 / np.hypot(noise, 1e-4 * size)
-        weights = plain * shares / shares[residual.seen].min()
-        fit = replace(fit, residual=replace(residual, weights=weights))
-        return anchored(fit, np.flatnonzero(residual.flow.times[:, 0] == 0))
-
-
-def settled(fit: FractionalFit) -> FractionalFit:
-    """With the states at the origin fitted to the model as it is."""
-    return replace(fit, starts=fitted_starts(fit.residual, fit.model, fit.starts, 3))
-
-
-def solver_error(fit: FractionalFit) -> float:
-    residual = fit.residual
-    return float(np.linalg.norm(residual.flow.error * residual.weights * residual.seen))
+    def whole_fit(self, model: Model) -> FractionalFit:
+        return settled(self.simulation(model, whole=True))

@@ -4,10 +4,10 @@ An order above 1 starts its state at rest. A starting slope is a term s t in the
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -46,13 +46,25 @@ def training_mesh(times: Tensor, control: Control, unit: float) -> Tensor:
     return torch.cat([mesh, beside[beside < nodes[-1]]]).unique()
 
 
+def _shared(make: Callable[[Any], Any]) -> Any:
+    """As `cached_property`, but kept in `known`."""
+
+    def get(flow: "FractionalFlow") -> Any:
+        if make.__name__ not in flow.known:
+            flow.known[make.__name__] = make(flow)
+        return flow.known[make.__name__]
+
+    return property(get, doc=make.__doc__)
+
+
 @dataclass(frozen=True, eq=False)
 class FractionalFlow:
     """`mesh` is in the system's `unit` of time.
 
     Attributes:
         correction: What finer meshes add to the states at the samples.
-        error: About what is left in them after that.
+        error: About what is left in the outputs after that.
+        known: What follows from the times, the control and the mesh, whatever the correction.
     """
 
     times: Tensor
@@ -61,6 +73,7 @@ class FractionalFlow:
     mesh: Tensor
     correction: np.ndarray = field(default_factory=lambda: np.zeros(()))
     error: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    known: dict[str, Any] = field(default_factory=dict, repr=False)
     block = 2**22
 
     @classmethod
@@ -72,21 +85,26 @@ class FractionalFlow:
         if len(chosen) == len(self.times):
             return self
         correction, error = (x[rows] if x.ndim else x for x in (self.correction, self.error))
-        own = {"times": self.times[chosen], "control": self.control.take(chosen)}
-        return replace(self, **own, correction=correction, error=error)  # type: ignore[arg-type]
+        control = self.control.take(chosen)
+        return type(self)(self.times[chosen], control, self.unit, self.mesh, correction, error)
+
+    def on(self, mesh: Tensor) -> Self:
+        """With another mesh, and on its device."""
+        return type(self)(self.times.to(mesh.device), self.control.to(mesh.device), self.unit, mesh)
 
     def uncorrected(self) -> Self:
         """For a model that is unlike the one that it was tuned to."""
-        return replace(self, correction=np.zeros(()), error=np.zeros(()))
+        plain = replace(self, correction=np.zeros(()), error=np.zeros(()))
+        return plain if self.correction.ndim else self
 
     def controls(self) -> np.ndarray:
         return self._controls
 
-    @cached_property
+    @_shared
     def _controls(self) -> np.ndarray:
         return self.control(self.times).numpy()
 
-    @cached_property
+    @_shared
     def on_mesh(self) -> Tensor:
         """The controls and the time, as (nodes, trajectories, inputs)."""
         return caputo.drive_of(self.control, len(self.times), self.unit)(self.mesh).contiguous()
@@ -107,7 +125,7 @@ class FractionalFlow:
         before = self.mesh[(torch.searchsorted(self.mesh, t) - 1).clamp(min=0)]
         return before[:, None] < self.times[:, -1] / self.unit
 
-    @cached_property
+    @_shared
     def _places(self) -> tuple[Tensor, Tensor]:
         times = (self.times / self.unit).contiguous()
         right = torch.searchsorted(self.mesh, times).clamp(1, len(self.mesh) - 1)
@@ -123,12 +141,13 @@ class FractionalFlow:
     def sampled(self, values: np.ndarray) -> np.ndarray:
         return self.at_samples(torch.from_numpy(values)).numpy()
 
-    def integral(self, values: np.ndarray, alpha: float) -> np.ndarray:
-        """I^α of (nodes, trajectories, columns), at the samples."""
+    def response(self, drives: np.ndarray, alpha: float, decay: float = 0.0) -> np.ndarray:
+        """z with  D^α z = drive − decay z  from rest, each as (nodes, trajectories, drives)."""
         from solvers.compiled.caputo import Rule, integrate
 
         rule = Rule.of(self.mesh.numpy(), np.array([alpha]))
-        return self.sampled(integrate(rule, values[:, :, None])[:, :, 0])
+        jacobian = np.full((*drives.shape[:2], 1, 1), -decay) if decay else None
+        return integrate(rule, drives[:, :, None].copy(), None, jacobian)[:, :, 0]
 
     @torch.no_grad()
     def solution(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -149,26 +168,25 @@ class FractionalFlow:
         return solution.states.numpy(), solution.rates.numpy()
 
     def _corrected(self, states: np.ndarray) -> np.ndarray:
-        """A correction that was measured for other states does not apply."""
-        applies = self.correction.shape[-1:] == states.shape[-1:]
-        return self.sampled(states) + (self.correction if applies else 0)
+        return self.sampled(states) + self.correction
 
     def solve(self, model: Model, starts: np.ndarray) -> np.ndarray:
         return self._corrected(self.solution(model, starts)[0])
 
-    @cached_property
+    @_shared
     def _finer(self) -> list[Self]:
-        plain = self.uncorrected()
-        return [replace(plain, mesh=subdivide(self.mesh, pieces)) for pieces in (1, 2, 4)]
+        return [self.on(subdivide(self.mesh, pieces)) for pieces in (2, 4)]
 
     @np.errstate(all="ignore")
     def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
         """By Richardson's extrapolation from two finer meshes."""
-        results = [flow.solve(model, starts) for flow in self._finer]
+        results = [flow.solve(model, starts) for flow in (self.uncorrected(), *self._finer)]
         rough, best = ((4 * fine - coarse) / 3 for coarse, fine in pairwise(results))
         if not np.isfinite(best - rough).all():
             return self
-        return replace(self, correction=best - results[0], error=(best - rough) / 2)
+        drive = torch.from_numpy(driving.drive(model, self))
+        closer, further = (Evaluator(model).outputs(torch.tensor(x), drive) for x in (best, rough))
+        return replace(self, correction=best - results[0], error=(closer - further).numpy() / 2)
 
     @np.errstate(all="ignore")
     def sensitivities(self, model: Model, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

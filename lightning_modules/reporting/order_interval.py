@@ -6,17 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_modules.fields.system import ORDER, Model
+from lightning_modules.fields.system import DIRECT, ORDER, Model
 from lightning_modules.fitting.fit import affordable, unknowns
-from lightning_modules.fitting.fractional import (
-    LOWEST_ORDER,
-    FractionalFit,
-    FractionalStudy,
-    settled,
-    solver_error,
-)
+from lightning_modules.fitting.fractional import LOWEST_ORDER, FractionalStudy, has_slopes
+from lightning_modules.fitting.settling import FractionalFit, corrected, solver_error
 from lightning_modules.fitting.simulation import tuned
-from lightning_modules.structure.fractional import with_network
+from lightning_modules.structure.fractional import has_polynomial, takes_network, with_network
 from lightning_modules.structure.scan import Scan, closest
 
 # Moves of α: the longest between two refits, one over which neither a refit's start nor the mesh's
@@ -36,7 +31,8 @@ UNKNOWN = Interval(LOWEST_ORDER, 1.0, [])
 
 
 def intervals(study: FractionalStudy, model: Model) -> list[Interval]:
-    fit, count = study.corrected(settled(study.simulation(model, True))), len(model.system.orders)
+    fit = corrected(study, study.whole_fit(model))
+    count = len(model.parameters[ORDER].values)
     if not math.isfinite(fit.loss):
         return [UNKNOWN] * count
     profile = _Profile(study, fit)
@@ -61,9 +57,9 @@ class _Profile:
     def __init__(self, study: FractionalStudy, fit: FractionalFit) -> None:
         from scipy.special import stdtrit
 
-        plain = not fit.model.networks and len(fit.model.system.orders) == 1
-        self._scan, self._given = Scan(fit, study.library) if plain else None, fit.model
-        fit = with_network(study, fit) if study.has_network else fit
+        self._scan = Scan(fit, study.library) if has_polynomial(fit.model) else None
+        self._given = fit.model
+        fit = with_network(study, fit) if takes_network(study, fit.model) else fit
         fit = fit.of(affordable(fit.model))
         self._first = fit = fit.regularised(
             PRIOR * max(fit.loss, solver_error(fit) ** 2) / fit.count
@@ -93,8 +89,9 @@ class _Profile:
         """From the scan's polynomial at this order, unless that is far too poor to mend."""
         if self._scan is None:
             return None
-        system, model = self._given.system, self._first.model
-        fresh = closest([self._scan.solved(alpha, system.terms, not system.measures_states)[1]])
+        model = self._first.model
+        form = (DIRECT in model.parameters.blocks, has_slopes(model))
+        fresh = closest([self._scan.solved(alpha, self._given.system.terms, *form)[1]])
         fresh = _pinned(fresh, 0, alpha).minimised(12, tolerance=1e-3)
         if not fresh.loss < 100 * self._centre.penalised:
             return None
@@ -105,13 +102,11 @@ class _Profile:
 
     def interval(self, index: int) -> Interval:
         curve = [(float(self._centre.model.parameters[ORDER].values[index]), 0.0)]
-        low, high = (
-            self._beyond(self._edge(index, end, curve), end, curve) for end in (LOWEST_ORDER, 1.0)
-        )
-        estimate = float(self._given.parameters[ORDER].values[index])
-        return Interval(
-            min(low, estimate - RESOLUTION), min(1.0, max(high, estimate + RESOLUTION)), curve
-        )
+        block = self._given.parameters[ORDER]
+        estimate, *ends = (float(part[index]) for part in (block.values, block.low, block.high))
+        low, high = (self._beyond(self._edge(index, end, curve), end, curve) for end in ends)
+        low = max(ends[0], min(low, estimate - RESOLUTION))
+        return Interval(low, min(ends[1], max(high, estimate + RESOLUTION)), curve)
 
     def _beyond(self, edge: float, bound: float, curve: list[tuple[float, float]]) -> float:
         """`edge`, unless fresh starts fit well outside it, in a valley too curved to walk along."""
@@ -127,23 +122,23 @@ class _Profile:
         """Walk from the best order towards `bound`, until the excess loss reaches the limit."""
         last = self._centre
         place = np.flatnonzero(last.model.parameters.among_free(ORDER))[index]
-        centre, variance = (
-            float(last.model.parameters.vector[place]),
-            max(1e-300, self._covariance[place, place]),
-        )
-        direction, side = self._covariance[:, place] / variance, math.copysign(1, bound - centre)
-        start_direction, limits = -self._start_gain @ direction, unknowns(last.model)[1:3]
-        inside, height, outside = 0.0, 0.0, (math.inf, math.inf)  # distances, and root excesses
+        centre = float(last.model.parameters.vector[place])
+        variance = max(1e-300, self._covariance[place, place])
+        direction = self._covariance[:, place] / variance
+        start_direction = -self._start_gain @ direction
+        side = math.copysign(1, bound - centre)
+        limits = unknowns(last.model)[1:3]
+        # The furthest distance that is inside and the nearest outside, each with its root excess.
+        inside = height = 0.0
+        outside = (math.inf, math.inf)
         reach = max(RESOLUTION / 10, 1.1 * math.sqrt(self._allowed * variance))
         for _ in range(10):
             if inside >= abs(bound - centre):
                 return bound
             reach = min(reach, inside + LONGEST_STEP, abs(bound - centre))
-            move, alpha, vector = (
-                side * (reach - inside),
-                centre + side * reach,
-                last.model.parameters.vector,
-            )
+            move = side * (reach - inside)
+            alpha = centre + side * reach
+            vector = last.model.parameters.vector
             model = last.model.with_vector((vector + move * direction).clip(*limits))
             along = replace(last, model=model, starts=last.starts + move * start_direction)
             # Along the valley as it has run so far, or else straight across.
@@ -155,12 +150,10 @@ class _Profile:
             curve.append((alpha, self._excess(fit)))
             if (root := math.sqrt(max(self._excess(fit), 0.0))) <= 1:
                 direction = (fit.model.parameters.vector - vector) / move
-                start_direction, last, inside, height = (
-                    (fit.starts - last.starts) / move,
-                    fit,
-                    reach,
-                    root,
-                )
+                start_direction = (fit.starts - last.starts) / move
+                last = fit
+                inside = reach
+                height = root
             else:
                 outside = (reach, root)
             if outside[0] == math.inf:
