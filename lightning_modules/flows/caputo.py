@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.system import Model
+from lightning_modules.fields.system import ORDER, Model
 from lightning_modules.flows import driving
 from solvers import SolverError
 from solvers.controls import Control
@@ -30,7 +30,8 @@ Drive = Callable[[Tensor], Tensor]
 
 def orders_of(model: Model) -> np.ndarray:
     """One for each state. Those of an ordinary model are 1."""
-    orders = Evaluator(model).orders().numpy() if model.system.orders else 1.0
+    values = model.parameters[ORDER].values
+    orders = values[[order.value[1] for order in model.system.orders]] if len(values) else 1.0
     return orders * np.ones(len(model.system.states))
 
 

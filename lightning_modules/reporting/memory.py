@@ -81,6 +81,7 @@ def facts(
         notes.append(
             "This α assumes the simplest field that fits, since one curve can suit almost any order."
         )
+    result |= {"interval": bool(found), "lone_curve": lone_curve}
     return result | {"lines": lines, "notes": notes + _memory_notes(model, memory, contest)}
 
 

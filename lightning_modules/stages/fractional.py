@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning_modules.fields.system import Model
@@ -16,7 +17,7 @@ from lightning_modules.structure.fractional import (
     takes_network,
 )
 from lightning_modules.structure.rivals import Contest, contest
-from lightning_modules.thresholds import NETWORK_FLOOR, STRUCTURE_EARNS
+from lightning_modules.thresholds import NETWORK_FLOOR, STRUCTURE_EARNS, UNSEEN_WORTH
 
 
 def _solving(
@@ -69,5 +70,5 @@ def fractional_stages(study: FractionalStudy) -> list[Stage]:
         _solving("finish", finished, leeway=math.inf),
         _solving("network", network_added, wanted=may_add_network, leeway=leeway),
         SolveStage(name="ordinary rival", solve=rival, wanted=rival_wins, leeway=math.inf),
-        _solving(REFIT, lambda study, model: finished(study, model, whole=True), leeway=math.inf),
+        _solving(REFIT, partial(finished, whole=True), leeway=UNSEEN_WORTH**2),
     ]

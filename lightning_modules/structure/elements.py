@@ -96,7 +96,8 @@ def _grid(flow: FractionalFlow) -> list[_Element]:
     ]
 
 
-def _direct(study: FractionalStudy, flow: FractionalFlow) -> np.ndarray:
+def direct_columns(study: FractionalStudy, flow: FractionalFlow) -> np.ndarray:
+    """The controls at the samples, unless a direct term is ruled out."""
     return flow.controls()[..., : 0 if study.options["direct"] is False else None]
 
 
@@ -104,7 +105,7 @@ def _best_combinations(
     study: FractionalStudy, residual: Simulation, elements: Sequence[_Element], count: int
 ) -> list[list[_Element]]:
     """By least squares on all of them, from one Gram matrix."""
-    direct = _direct(study, residual.flow)
+    direct = direct_columns(study, residual.flow)
     table = np.dstack(
         [
             *(element.responses for element in elements),
@@ -135,7 +136,7 @@ def _start(
     model = study.library.blank
     system = model.system
     drives: list[Expr] = [*map(control, range(len(system.controls)))] or [ONE]
-    direct = _direct(study, residual.flow)
+    direct = direct_columns(study, residual.flow)
     shared = np.dstack([*(element.responses for element in elements), direct])
     found = regressed(residual, 0, shared, np.ones_like(residual.truth))
     gains = iter(found.shared.tolist())

@@ -15,6 +15,7 @@ from lightning_modules.fitting.fractional import (
     with_orders,
 )
 from lightning_modules.fitting.matching import Matching, Samples
+from lightning_modules.fitting.record import calibrated
 from lightning_modules.fitting.settling import (
     ITERATIONS,
     FractionalFit,
@@ -173,7 +174,10 @@ def _completed(study: FractionalStudy, fit: FractionalFit, whole: bool) -> Fract
     system = fit.model.system
     if fit.model.networks or system.statements:
         return with_whole_orders(study, refined(study, fit, ITERATIONS // (1 + whole)))
-    if not system.orders or (system.hides_states and not has_slopes(fit.model)):
+    if not system.orders:
+        fit = refined(study, fit.of(fit.model.where(start_prior=())))
+        return fit.of(calibrated(plain(study, fit)))
+    if system.hides_states and not has_slopes(fit.model):
         return pruned(study, refined(study, fit))
     fit = searched(study, fit)
     for other in sums(study, fit):

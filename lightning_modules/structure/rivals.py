@@ -7,6 +7,7 @@ what is measured. Whatever the distinct s_k, this form holds every linear system
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_modules.fields.expressions import ONE, ZERO, number, state
 from lightning_modules.fields.system import DIRECT, ORDER, Model, Term
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.fractional import FractionalStudy, with_direct, with_state
+from lightning_modules.fitting.record import calibrated
 from lightning_modules.fitting.settling import (
     ITERATIONS,
     FractionalFit,
@@ -28,14 +30,18 @@ from lightning_modules.fitting.settling import (
     plain,
     refined,
     roughly,
+    solver_error,
     uncorrected,
 )
-from lightning_modules.structure.elements import relaxation_times
+from lightning_modules.structure.elements import direct_columns, relaxation_times
 from lightning_modules.structure.scan import Scan, regressed
 from lightning_modules.structure.terms import reselected
+from lightning_modules.thresholds import TINY, UNSEEN_WORTH
 
 # Hidden states for each measured one, and states in all.
 MOST_HIDDEN, MOST_STATES = 4, 12
+# The deviations of χ² that a gain from further unknowns may reach by chance, in the best of many.
+CHANCE = 4
 
 
 class Contest(NamedTuple):
@@ -55,120 +61,137 @@ class Contest(NamedTuple):
 def contest(study: FractionalStudy, fit: FractionalFit) -> Contest:
     """`fit` has been refined. No rival can be as simple as one that is exact."""
     misfit = 0.0 if is_white(fit) else plain(study, fit).mean * (1 - float(fit.noise.whiteness))
-    rivals = [] if is_exact(fit) else [*_ladder(study, fit)]
-    if not rivals:
-        return Contest(None, math.inf, False, misfit)
-    if fit.model.networks:  # whose weights a prior holds, so they are not charged for one by one
-        fit = fit.of(fit.model.held(ORDER))
+    rivals = [] if is_exact(fit) else [*_Ladder(study, fit, resting=True).rungs()]
+    if not any(map(is_exact, [fit, *rivals])):
+        rivals += _Ladder(study, fit, resting=False).rungs()
+    outfitted = any(_gains(study, rival, fit) for rival in rivals)
+    # One that needs just the right start, as an unstable one does, is of no use for forecasts.
+    trials = [study.trial(calibrated(plain(study, rival))) for rival in rivals]
+    least = min(trial.score.error for trial in (study.trial(fit.model), *trials))
+    bar = UNSEEN_WORTH * least + TINY
+    useful = [k for k, trial in enumerate(trials) if trial.score.error <= bar]
+    if not useful:
+        return Contest(None, math.inf, outfitted, misfit)
     closest, (fit, *rivals) = alike(study, fit, *rivals)
-    count = closest.noise.effective
-    least = floor(closest)
-
-    def is_outfitted_by(rival: FractionalFit) -> bool:
-        extra = max(1, _unknowns(rival) - _unknowns(fit))
-        gain = count * math.log((fit.loss + least) / (rival.loss + least))
-        return gain > extra + 3 * math.sqrt(2 * extra)  # three deviations of χ²
-
-    best = min(rivals, key=lambda rival: criterion(rival, closest))
-    lead = count * (criterion(best, closest) - criterion(fit, closest, networks=False))
-    return Contest(best.model, lead, any(map(is_outfitted_by, rivals)), misfit)
+    best = min(useful, key=lambda k: criterion(rivals[k], closest))
+    # A prior holds a network's weights, so they are not charged for one by one.
+    lead = criterion(rivals[best], closest) - criterion(fit, closest, networks=False)
+    return Contest(trials[best].model, closest.noise.effective * lead, outfitted, misfit)
 
 
 def _unknowns(fit: FractionalFit) -> int:
-    return len(fit.model.parameters.vector) + free_starts(fit) * len(fit.starts)
+    weights = fit.model.parameters.among_free(*fit.model.networks)
+    return int((~weights).sum()) + free_starts(fit) * len(fit.starts)
 
 
-def _ladder(study: FractionalStudy, fractional: FractionalFit) -> Iterator[FractionalFit]:
-    """The best rival with no hidden state, with one for each output, and so on, while that gains."""
-    blank = study.library.blank.where(orders=(), time_unit=1.0).with_block(ORDER, None)
-    flow = fractional.residual.flow
-    # The same mesh and samples, in the user's own unit of time.
-    own = replace(flow.on(flow.mesh * flow.unit), unit=1.0)
-    residual = replace(plain(study, fractional).residual, flow=own)
-    scan = Scan(Fit(residual, blank, fractional.starts), replace(study.library, blank=blank))
-    count = len(blank.system.states)
-    fit: FractionalFit | None = None
-    decays: list[float] = []
-    for hidden in range(max(1, min(MOST_HIDDEN, MOST_STATES // count - 1)) + 1):
-        spaced = 1 / relaxation_times(own, 2 * hidden + 3)
-        sets = (spaced[first::2][:hidden].tolist() for first in (1, 2, 3))
-        starts = {tuple(each): _regressed(study, scan, each) for each in sets}
-        for decay in (1 / relaxation_times(own, 7)[1::2]).tolist() if fit else ():
-            # The new state adds nothing at first. Two must not share a rate.
-            decay *= 1 + hidden / 10
-            starts[*decays, decay] = _grown(study, uncorrected(fit), decay)
-        tried = {key: roughly(study, start, 4) for key, start in starts.items()}
-        chosen = min(tried, key=lambda key: tried[key].loss)
-        if not math.isfinite(tried[chosen].loss):
-            continue
-        earlier = fit
-        decays = [*chosen]
-        fit = _sparse(study, tried[chosen])
-        yield fit
-        if is_exact(fit) or (earlier and is_white(fit) and better(study, fit, earlier) is earlier):
-            return
+def _gains(study: FractionalStudy, richer: FractionalFit, simpler: FractionalFit) -> bool:
+    """Whether it fits more closely than its further unknowns would by chance."""
+    closest, (richer, simpler) = alike(study, richer, simpler)
+    least = floor(closest)
+    gain = closest.noise.effective * math.log((simpler.loss + least) / (richer.loss + least))
+    extra = max(1, _unknowns(richer) - _unknowns(simpler))
+    return gain > extra + CHANCE * math.sqrt(2 * extra)
 
 
-def _sparse(study: FractionalStudy, start: FractionalFit) -> FractionalFit:
-    """With the library's terms in any rate, and without a direct term that is of no use."""
-    fit = refined(study, roughly(study, start), 2 * ITERATIONS)
-    if study.options["direct"] is None and DIRECT in fit.model.parameters.blocks:
-        without = roughly(study, fit.of(with_direct(fit.model, None)))
-        fit = better(study, refined(study, without), fit)
-    every = fit.model.where(rates=(ZERO,) * len(fit.model.system.rates))
-    other = reselected(fit, replace(study.library, blank=every), ITERATIONS, floor(fit))
-    return fit if other is fit else refined(study, other)
+class _Ladder:
+    """Rivals with ever more hidden states, which start at rest or wherever suits each run.
 
+    From rest the s_k matter and are fitted. With free starts they do not, and are fixed.
+    """
 
-def _with_hidden(study: FractionalStudy, model: Model, decay: float) -> tuple[Model, list[Term]]:
-    """With a further hidden state for each output, and the linear terms that those may have."""
-    system = model.system
-    linear = [term for term in study.library.terms(1) if term.expr != ONE]
-    first = len(system.states)
-    for place, name in enumerate(system.measured):
-        rate = number(-decay) * state(first + place)
-        stem = f"{name}_{first // len(system.measured)}"
-        model, leaf = with_state(model, stem, decay * system.output_spread[place], rate)
-        rates = [*model.system.rates]
-        rates[place] += leaf
-        model = model.where(rates=tuple(rates))
-    return model, [Term(first + term.rate, term.expr) for term in linear]
+    def __init__(self, study: FractionalStudy, fractional: FractionalFit, resting: bool) -> None:
+        self._study = study
+        self._resting = resting
+        self._blank = study.library.blank.where(orders=(), time_unit=1.0).with_block(ORDER, None)
+        self._count = len(self._blank.system.states)
+        flow = fractional.residual.flow
+        # The same mesh and samples, in the user's own unit of time.
+        self._flow = replace(flow.on(flow.mesh * flow.unit), unit=1.0)
+        residual = replace(plain(study, fractional).residual, flow=self._flow)
+        self._scan = Scan(Fit(residual, self._blank, fractional.starts), study.library)
+        self._linear = [term.expr for term in study.library.terms(1) if term.rate == 0]
+        # A free start does all that a constant in a hidden rate could.
+        self._drives = [expr for expr in self._linear if resting or expr != ONE]
 
+    def rungs(self) -> Iterator[FractionalFit]:
+        """The best of each size, for as long as a further state gains."""
+        study = self._study
+        most = max(1, min(MOST_HIDDEN, MOST_STATES // self._count - 1))
+        fit: FractionalFit | None = None
+        for hidden in range(int(self._resting), most + 1):
+            spaced = 1 / relaxation_times(self._flow, 2 * hidden + 3)
+            sets = {tuple(spaced[first::2][:hidden].tolist()): None for first in (1, 2, 3)}
+            starts = [*map(self._regressed, sets)]
+            if fit is not None:  # the factor keeps two states from sharing a rate
+                decays = (1 + hidden / 10) / relaxation_times(self._flow, 7)[1::2]
+                starts += [self._grown(uncorrected(fit), decay) for decay in decays.tolist()]
+            start = min((roughly(study, each, 4) for each in starts), key=lambda each: each.loss)
+            if not math.isfinite(start.loss):
+                continue
+            earlier = fit
+            fit = self._sparse(start)
+            if not is_exact(fit) and solver_error(fit) ** 2 > fit.loss:  # it has fitted the mesh
+                return
+            yield fit
+            if is_exact(fit) or (earlier and not _gains(study, fit, earlier)):
+                return
 
-def _grown(study: FractionalStudy, fit: FractionalFit, decay: float) -> FractionalFit:
-    """With every linear term again, since the new state may give them a use."""
-    model, added = _with_hidden(study, fit.model, decay)
-    count = len(model.system.outputs)
-    rows = range(count, len(model.system.states), count)
-    every = [Term(row + term.rate % count, term.expr) for row in rows for term in added]
-    terms = dict.fromkeys([*study.library.terms(1), *every], 0.0) | model.terms
-    starts = np.pad(fit.starts, ((0, 0), (0, count)))
-    return replace(fit, model=model.with_terms(terms), starts=starts)
+    def _sparse(self, start: FractionalFit) -> FractionalFit:
+        """With the library's terms in any rate, and without a direct term that is of no use."""
+        study = self._study
+        fit = refined(study, roughly(study, start))
+        if study.options["direct"] is None and DIRECT in fit.model.parameters.blocks:
+            without = roughly(study, fit.of(with_direct(fit.model, None)))
+            fit = better(study, refined(study, without), fit)
+        every = fit.model.where(rates=(ZERO,) * len(fit.model.system.rates))
+        other = reselected(fit, replace(study.library, blank=every), ITERATIONS, floor(fit))
+        return fit if other is fit else refined(study, other)
 
+    def _with_hidden(self, model: Model, decay: float) -> Model:
+        """With a further hidden state for each output."""
+        for place, name in enumerate(model.system.measured):
+            row = len(model.system.states)
+            spread = decay * model.system.output_spread[place]
+            fixed = ZERO if self._resting else number(-decay) * state(row)
+            model, leaf = with_state(model, f"{name}_{row // self._count}", spread, fixed)
+            rates = [*model.system.rates]
+            rates[place] += leaf
+            model = model.where(rates=tuple(rates))
+            if self._resting:
+                model = model.where(starts=(*model.system.starts, Term(row, ZERO)))
+                model = model.with_terms(model.terms | {Term(row, leaf): -decay})
+        return model
 
-def _regressed(study: FractionalStudy, scan: Scan, decays: Sequence[float]) -> FractionalFit:
-    """By least squares along the measured paths, through which each h_k is a filtered term."""
-    flow = scan.residual.flow
-    model = scan.library.blank
-    count = len(model.system.outputs)
-    terms = study.library.terms(1)
-    exprs = [term.expr for term in terms if term.rate == 0]
-    values = scan.values(exprs, 1.0)
-    drives = [values]
-    times = flow.times.numpy()
-    own = [np.ones_like(times)]
-    for decay in decays:
-        model, added = _with_hidden(study, model, decay)
-        terms += added
-        drives.append(flow.response(values[..., [e != ONE for e in exprs]], 1.0, decay))
-        own.append(-np.expm1(-decay * times) / decay)
-    direct = flow.controls()[..., : 0 if study.options["direct"] is False else None]
-    shared = np.dstack([flow.sampled(flow.response(np.dstack(drives), 1.0)), direct])
-    found = [regressed(scan.residual, place, shared, np.dstack(own)) for place in range(count)]
-    coefficients: dict[Term, float] = {}
-    for place, each in enumerate(found):
-        mine = (term for term in terms if term.rate % count == place)
-        coefficients |= dict(zip(mine, each.shared, strict=False))
-    gains = np.array([each.shared[len(each.shared) - direct.shape[-1] :] for each in found])
-    model = with_direct(model, gains if gains.size else None).with_terms(coefficients)
-    return Fit(scan.residual, model, np.dstack([each.own for each in found]).reshape(len(times), -1))
+    def _terms(self, model: Model) -> list[Term]:
+        """All linear ones in what is measured."""
+        rows = range(len(model.system.states))
+        own = (self._linear if row < self._count else self._drives for row in rows)
+        return [Term(row, expr) for row, exprs in enumerate(own) for expr in exprs]
+
+    def _grown(self, fit: FractionalFit, decay: float) -> FractionalFit:
+        """The new states add nothing at first. They may give a use to terms that had none."""
+        model = self._with_hidden(fit.model, decay)
+        model = model.with_terms(dict.fromkeys(self._terms(model), 0.0) | model.terms)
+        return replace(fit, model=model, starts=np.pad(fit.starts, ((0, 0), (0, self._count))))
+
+    def _regressed(self, decays: Sequence[float]) -> FractionalFit:
+        """By least squares along the measured paths, through which each h_k is a filtered term."""
+        flow, residual = self._flow, self._scan.residual
+        model = reduce(self._with_hidden, decays, self._blank)
+        drives = self._scan.values(self._drives, 1.0)
+        rates = [self._scan.values(self._linear, 1.0)]
+        rates += [flow.response(drives, 1.0, decay) for decay in decays]
+        direct = direct_columns(self._study, flow)
+        shared = np.dstack([flow.sampled(flow.response(np.dstack(rates), 1.0)), direct])
+        times = flow.times.numpy()
+        own = [-np.expm1(-decay * times) / decay for decay in (() if self._resting else decays)]
+        columns = np.dstack([np.ones_like(times), *own])
+        found = [regressed(residual, place, shared, columns) for place in range(self._count)]
+        terms = model.terms
+        for place, each in enumerate(found):
+            mine = (term for term in self._terms(model) if term.rate % self._count == place)
+            terms |= dict(zip(mine, each.shared, strict=False))
+        gains = np.array([each.shared[len(each.shared) - direct.shape[-1] :] for each in found])
+        model = with_direct(model, gains if gains.size else None).with_terms(terms)
+        starts = np.stack([each.own for each in found], -1).reshape(len(times), -1)
+        return Fit(residual, model, np.pad(starts, ((0, 0), (0, len(model.system.starts)))))

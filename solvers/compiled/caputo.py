@@ -5,6 +5,7 @@ exponentials, each of which carries its own running integral of the rate.
 """
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,24 +51,32 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, mesh: np.ndarray, alpha: np.ndarray, derivative: bool = False) -> "Rule":
-        from scipy.special import digamma, rgamma
-
-        alpha = np.array(alpha, np.float64)
-        far = Exponentials(np.diff(mesh).min(), mesh[-1], ACCURACY, torch.device("cpu"))
-        coefficients = far.coefficients(torch.from_numpy(alpha)[:, None], derivative)
-        size = rgamma(alpha + 2)
-        if derivative:
-            slope = -size * digamma(alpha + 2)
-            ends = [size + alpha * slope, alpha * size, slope, size]
-        else:
-            ends = [alpha * size, 0 * size, size, 0 * size]
-        tables = (np.stack(ends, 1), far.rates.numpy(), coefficients.contiguous().numpy())
-        return cls(mesh, alpha, *tables)
+        orders = tuple(alpha.tolist())
+        return cls(mesh, *_tables(orders, np.diff(mesh).min(), mesh[-1], derivative))
 
     def room(self, samples: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """For the weights of a step, and for the running integrals of `width` rates a state."""
         states, modes = self.coefficients.shape
         return np.zeros(3 + 2 * states + 3 * modes), np.zeros((samples, states, modes, width))
+
+
+@lru_cache(maxsize=64)
+def _tables(
+    orders: tuple[float, ...], shortest: float, span: float, derivative: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    from scipy.special import digamma, rgamma
+
+    alpha = np.array(orders)
+    size = rgamma(alpha + 2)
+    ends = [alpha * size, 0 * size, size, 0 * size]
+    if derivative:
+        slope = -size * digamma(alpha + 2)
+        ends = [size + alpha * slope, alpha * size, slope, size]
+    if set(orders) == {1} and not derivative:  # the kernel is a constant
+        return alpha, np.stack(ends, 1), np.array([1e-30 / span]), np.ones((len(alpha), 1))
+    far = Exponentials(shortest, span, ACCURACY, torch.device("cpu"))
+    coefficients = far.coefficients(torch.from_numpy(alpha)[:, None], derivative)
+    return alpha, np.stack(ends, 1), far.rates.numpy(), coefficients.contiguous().numpy()
 
 
 @function
