@@ -1,7 +1,6 @@
 """The study of a system with memory, which is simulated whole, from its origin."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Self
 
 import numpy as np

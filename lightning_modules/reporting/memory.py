@@ -112,9 +112,13 @@ def _memory_notes(model: Model, memory: bool | None, contest: Contest | None) ->
             "better than the best fractional one. --model.ordinary false keeps the latter."
         )
     if memory:
-        notes.append("The data show memory: no ordinary model that was tried explains them as well.")
+        notes.append(
+            "The data show memory: no ordinary model that was tried explains them as well."
+        )
     elif memory is False:
-        notes.append("The data show no memory: an ordinary differential equation fits them as well.")
+        notes.append(
+            "The data show no memory: an ordinary differential equation fits them as well."
+        )
     elif contest is not None:
         notes.append("The data cannot tell memory from hidden states of an ordinary system.")
     return notes

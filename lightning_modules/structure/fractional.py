@@ -116,7 +116,9 @@ def _at_rest(scan: Scan, fit: FractionalFit) -> FractionalFit:
     gains = fit.model.parameters[DIRECT].values.reshape(len(blank.outputs), -1)
     model = with_direct(Model(blank, fit.model.parameters), gains if gains.size else None)
     starts = fit.starts[:, : len(blank.states)].copy()
-    return replace(fit, residual=scan.residual, model=model.with_terms(fit.model.terms), starts=starts)
+    return replace(
+        fit, residual=scan.residual, model=model.with_terms(fit.model.terms), starts=starts
+    )
 
 
 def has_polynomial(model: Model) -> bool:

@@ -75,7 +75,9 @@ class Scan:
     def _integrals(self, exprs: tuple[Expr, ...], alpha: float) -> np.ndarray:
         if (alpha, exprs) not in self._known:
             flow = self.residual.flow
-            self._known[alpha, exprs] = flow.sampled(flow.response(self.values(exprs, alpha), alpha))
+            self._known[alpha, exprs] = flow.sampled(
+                flow.response(self.values(exprs, alpha), alpha)
+            )
         return self._known[alpha, exprs]
 
     def solved(

@@ -203,7 +203,15 @@ def _march(
                 if not running:
                     copy(r, known, n)
                 elif not solve_implicit(
-                    p, r, at(adjoint, 0), known, weight, allowed, rate, at(factors, 0), at(newton, 0)
+                    p,
+                    r,
+                    at(adjoint, 0),
+                    known,
+                    weight,
+                    allowed,
+                    rate,
+                    at(factors, 0),
+                    at(newton, 0),
                 ):
                     continue
                 copy(at(states, place * n), r, n)
@@ -212,7 +220,12 @@ def _march(
 
 
 def march(
-    p: Program, rule: Rule, start: np.ndarray, drive: np.ndarray, ends: np.ndarray, scale: np.ndarray
+    p: Program,
+    rule: Rule,
+    start: np.ndarray,
+    drive: np.ndarray,
+    ends: np.ndarray,
+    scale: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The states and rates at the nodes. The states are NaN from where a sample fails.
 
