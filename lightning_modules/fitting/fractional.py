@@ -145,7 +145,7 @@ class FractionalStudy(Study):
         return self.remembered(("thinned", whole, self.structure.degree), make)
 
     def is_long(self, whole: bool) -> bool:
-        """Whether controls keep so many samples from being thinned that a search takes the first."""
+        """Whether so many samples are left after thinning that a search takes only the first."""
         return self.thinned(whole).times.shape[1] > 2 * MOST_NODES
 
     def simulation(self, model: Model, whole: bool = False, brief: bool = True) -> FractionalFit:

@@ -79,7 +79,7 @@ def facts(
     ]
     if lone_curve and found and symbols:
         notes.append(
-            "This α assumes the simplest field that fits, since one curve can suit almost any order."
+            "This α assumes the simplest field that fits, since one curve can suit most orders."
         )
     result |= {"interval": bool(found), "lone_curve": lone_curve}
     return result | {"lines": lines, "notes": notes + _memory_notes(model, memory, contest)}
@@ -113,11 +113,11 @@ def _memory_notes(model: Model, memory: bool | None, contest: Contest | None) ->
         )
     if memory:
         notes.append(
-            "The data show memory: no ordinary model that was tried explains them as well."
+            "The data show memory: no ordinary model that was tried does as well."
         )
     elif memory is False:
         notes.append(
-            "The data show no memory: an ordinary differential equation fits them as well."
+            "The data show no memory: an ordinary differential equation does as well."
         )
     elif contest is not None:
         notes.append("The data cannot tell memory from hidden states of an ordinary system.")

@@ -132,7 +132,8 @@ class _Ladder:
             fit = self._sparse(start)
             if not is_exact(fit) and solver_error(fit) ** 2 > fit.loss:  # it has fitted the mesh
                 return
-            yield fit
+            if hidden:  # without, it is the fractional model at α = 1, which has had its turn
+                yield fit
             if is_exact(fit) or (earlier and not _gains(study, fit, earlier)):
                 return
 
