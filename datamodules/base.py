@@ -1,7 +1,7 @@
 """What every data module does: hold the observations, and split them."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning import LightningDataModule
@@ -9,23 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules import ranks
+from datamodules.cleaning import Findings, cleaned
+from datamodules.splitting import Splits as Splits
+from datamodules.splitting import split_alike
 from datamodules.trajectories import Trajectories
 
 # State values in one batch of roll-outs.
 BATCH_VALUES = 2**21
-
-
-class Splits(NamedTuple):
-    """Attributes:
-    whole: Training and validation together, where the final model should see both.
-    held_out: (trajectories, samples): which samples of `whole` are not in `train`, where
-        records have been split in time.
-    """
-
-    train: Trajectories
-    validation: Trajectories
-    whole: Trajectories | None = None
-    held_out: Tensor | None = None
 
 
 class TrajectoryData(LightningDataModule):
@@ -43,6 +33,7 @@ class TrajectoryData(LightningDataModule):
     def __init__(self) -> None:
         super().__init__()
         self._splits: Splits | None = None
+        self._as_read: Splits | None = None
 
     def make_splits(self) -> Splits:
         raise NotImplementedError
@@ -69,6 +60,14 @@ class TrajectoryData(LightningDataModule):
         if self._splits is None:
             self._splits = self.make_splits()
         return self._splits
+
+    def clean(self, masks: bool) -> Findings:
+        """From now on the splits are unwrapped and, with `masks`, without their outliers."""
+        splits = self._as_read = self._as_read or self.splits
+        read = splits.whole or splits.train
+        whole, findings = cleaned(read, masks)
+        self._splits = splits if whole is read else split_alike(splits, whole)
+        return findings
 
     def observed(self, whole: bool = False) -> Trajectories:
         return self.splits.whole if whole and self.splits.whole else self.splits.train

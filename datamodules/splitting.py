@@ -1,13 +1,13 @@
 """Splits trajectories into training, validation and test parts."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from datamodules import spill
-from datamodules.base import Splits
 from datamodules.errors import require
 from datamodules.trajectories import Trajectories, evenly
 
@@ -16,10 +16,23 @@ DEFAULT_SHARES = (0.8, 0.2, 0.0)
 SEVERAL = 3
 # Fewer held-out samples than this cannot judge a model alone, so the whole record does.
 FEWEST_HELD_OUT = 20
-# The stretches that are held out of a record. Its end alone may have settled, or be unlike the rest.
+# The stretches that are held out of a record. Its end alone may be settled, or unlike the rest.
 BLOCKS = 4
 # A field's roll-outs stay inside a stretch, and fewer snapshots would not tell models apart.
 FEWEST_SNAPSHOTS = 10
+
+
+class Splits(NamedTuple):
+    """Attributes:
+    whole: Training and validation together, where the final model should see both.
+    held_out: (trajectories, samples): which samples of `whole` are not in `train`, where
+        records have been split in time.
+    """
+
+    train: Trajectories
+    validation: Trajectories
+    whole: Trajectories | None = None
+    held_out: Tensor | None = None
 
 
 def check_shares(shares: list[float]) -> None:
@@ -43,6 +56,16 @@ def split(data: Trajectories, shares: tuple[float, ...]) -> tuple[Splits, Trajec
     whole = data.until(end) if tested else data
     test = data.until(lengths, context=end) if tested else None
     return (_in_time(whole, end - trained) if held_out else Splits(whole, whole)), test
+
+
+def split_alike(splits: Splits, whole: Trajectories) -> Splits:
+    """The same parts, of other states at the same times."""
+    if splits.held_out is not None:
+        return _in_time(whole, splits.held_out.sum(1))
+    if splits.whole is None:
+        return Splits(whole, whole)
+    train, validation = _set_aside(whole, len(splits.validation) / len(whole))
+    return Splits(train, validation or train, whole)
 
 
 def _in_time(whole: Trajectories, counts: Tensor) -> Splits:

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,17 +12,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from datamodules.atomic import replacing
+from datamodules.cleaning import Findings
 from datamodules.errors import require
+from datamodules.file import FileData
 from lightning_modules import simulation
 from lightning_modules.callbacks.pictures import Exhibits, Pictures
 from lightning_modules.callbacks.schedule import Schedule
 from lightning_modules.evaluation import Forecaster, decades
+from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.plain import from_plain, to_plain
-from lightning_modules.fields.system import Domain, Model
+from lightning_modules.fields.system import Model
 from lightning_modules.fitting.study import Structure, Study
 from lightning_modules.options import INTERPOLATIONS
-from lightning_modules.reporting import equations, summary
-from lightning_modules.reporting.facts import common_facts
+from lightning_modules.reporting import summary
+from lightning_modules.reporting.report import assess, needed_history
+from lightning_modules.reporting.verdict import ADVICE
 from lightning_modules.stages.base import Stage, Standing
 
 FORMAT = 2
@@ -32,14 +37,15 @@ class FieldModel(Forecaster):
 
     def __init__(self, augmenting: bool = False) -> None:
         super().__init__()
-        self.facts: dict[str, Any] = {}  # what has been found out about the delivered model
         self.data_config: dict[str, Any] | None = None
         self.restored: Model | None = None  # from a checkpoint, or the result of a fit
         self.schedule = Schedule(self._deliver, augmenting)
         self.augmentation: Callback | None = None
         # Lightning and DDP need a parameter. Each stage of Adam brings the vector that it trains.
         self.placeholder = nn.Parameter(torch.zeros(1, dtype=torch.float64))
-        self._fitting, self._exhibits = False, Exhibits()
+        self.exhibits = Exhibits()  # of the latest fit
+        self._fitting = False
+        self._findings = Findings()
         self._unlogged: list[tuple[int, Tensor | float]] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -69,17 +75,37 @@ class FieldModel(Forecaster):
         return self.restored
 
     def study(self) -> Study:
-        return self.schedule.now.study if self._fitting else self.study_of(self.structure)
+        if self._fitting:
+            return self.schedule.now.study
+        self._clean()
+        return self.study_of(self.structure)
+
+    def _clean(self) -> Findings:
+        return self.data.clean(self.masks) if isinstance(self.data, FileData) else Findings()
 
     @property
     def equation(self) -> str:
-        """A line for each state, in the user's units."""
-        return "\n".join(equations.lines(self.fitted))
+        """A statement on each line, in the user's units."""
+        return "\n".join(summary.of_equations(self.fitted, self.facts))
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The verdict, the held-out error, the equations, their intervals, and notes."""
+        require("report" in self.facts, "only a finished fit of this release has a report")
+        return deepcopy(self.facts["report"])
+
+    @property
+    def complaint(self) -> str:
+        """Why the fit has failed, and what to try. It is empty for any other."""
+        report = self.facts.get("report", {})
+        return f"{report['reason']} {ADVICE}" if report.get("verdict") == "failed" else ""
 
     def summary(self) -> str:
-        """The stages, the equation, and the choices that were made."""
-        stages = summary.of_stages(self.schedule.record, self.schedule.now.best_score)
-        return "\n".join([*stages, *summary.of_model(self.fitted, self.structure, self.facts)])
+        """The stages, the equation, the choices that were made, and the report."""
+        lines = summary.of_stages(self.schedule.record)
+        lines += summary.of_model(self.fitted, self.structure, self.facts)
+        lines += summary.of_report(self.report) if "report" in self.facts else []
+        return "\n".join(lines)
 
     def simulate(self, y0: Any, t: Any, controls: Any = None, *, history: Any = None) -> Any:
         """The trajectory from `y0` at the times `t`, shaped (len(t), *y0.shape).
@@ -119,19 +145,25 @@ class FieldModel(Forecaster):
         if isinstance(self.trainer.model, DistributedDataParallel):
             self.trainer.model.require_backward_grad_sync = False  # it knows only the placeholder
         resumed = self.schedule.index >= 0
-        given, structure = None if resumed else self.restored, self.structure
+        given = None if resumed else self.restored
+        structure = self.structure
+        self._findings = self._clean()
         if given is not None:
             self.check_names(self.data.observed())
         if not resumed:
             degree = INTERPOLATIONS.get(self.hparams["interpolation"], structure.degree)
             structure = structure._replace(seed=torch.initial_seed() % 2**31, degree=degree)
+            wraps = self._findings.wraps or structure.wraps
+            structure = structure._replace(wraps=wraps, limits=self._findings.limits)
         study, stages = self.plan(self.study_of(structure), not resumed, given)
-        self.structure, self.facts = study.structure, {}
+        self.structure = study.structure
+        self.facts = {}
         self.schedule.start(study, stages)
         self._fitting = True
 
     def training_step(self, index: int) -> Tensor:
-        loss, steps = self.schedule.step(), self.schedule.stage.steps
+        loss = self.schedule.step()
+        steps = self.schedule.stage.steps
         last = index + 1 == self.trainer.num_training_batches
         if last or index % max(1, steps // 50) == 0:
             value = loss.detach().clone() if isinstance(loss, Tensor) else loss
@@ -151,17 +183,22 @@ class FieldModel(Forecaster):
 
     def _deliver(self, now: Standing) -> None:
         """Record what users of the checkpoint need to know about the final model."""
-        self.restored, (facts, figures) = now.best, self.conclude(now)
-        self.facts = common_facts(now, self.schedule.record) | facts
+        self.restored = now.best
+        facts, figures = self.conclude(now)
+        facts = facts | {"notes": [*self._findings.notes, *facts.get("notes", [])]}
+        found = assess(now.study, now.best, self.schedule.unfitted or now.best, facts)
+        self.facts = facts | found.facts
+        self.structure = self.structure._replace(history=needed_history(now.study, now.best))
         options = {"Model": type(self).__name__, "States": ", ".join(self.names.states)}
         options |= {"Field": self.hparams["field"], "Best stage": now.winner}
         validation = now.study.validation, now.study.validated(now.best)[1]
-        self._exhibits = Exhibits(
-            options | self.hparams, now.best_score.error, self.summary(), figures, validation
+        error = self.report["error"]
+        self.exhibits = Exhibits(
+            options | self.hparams, error, self.summary(), found.figures | figures, validation
         )
 
     def _shown(self, testing: bool) -> Exhibits:
-        return Exhibits(comparison=self.example) if testing else self._exhibits
+        return Exhibits(comparison=self.example) if testing else self.exhibits
 
     def on_fit_end(self) -> None:
         self._fitting = False
@@ -185,9 +222,13 @@ class FieldModel(Forecaster):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint["fieldfit"]
-        model, structure = from_plain(saved["equations"]), Structure(**saved["structure"])
+        model = from_plain(saved["equations"])
+        structure = Structure(**saved["structure"])
         kinds = {network.kind for network in model.system.networks if not network.built_in}
-        if kinds - {self.hparams["field"]} or bool(model.system.orders) != self.fractional:
+        if kinds - {self.hparams["field"]} or (model.system.orders and not self.fractional):
             raise ValueError("the saved model is of another kind")
-        self.structure = structure._replace(domain=structure.domain and Domain(*structure.domain))
-        self.restored, self.facts, self.data_config = model, dict(saved["facts"]), saved["data"]
+        domain = structure.domain and Domain.restored(structure.domain)
+        self.structure = structure._replace(domain=domain)
+        self.restored = model
+        self.facts = dict(saved["facts"])
+        self.data_config = saved["data"]

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules import FileData, ranks
 from datamodules.base import TrajectoryData
+from datamodules.cleaning import wrapped
 from datamodules.errors import InputError, require
 from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
@@ -28,7 +29,8 @@ from lightning_modules.callbacks.progress import Progress, StageLines
 from lightning_modules.callbacks.run_folder import RunFolder
 from lightning_modules.columns import in_model_order
 from lightning_modules.fields.plain import from_plain
-from lightning_modules.reporting import bands, figures, outputs
+from lightning_modules.reporting import bands, figures, outputs, ranges
+from lightning_modules.reporting.verdict import ADVICE
 from lightning_modules.saved_options import OF_ONE_FILE
 from lightning_modules.training import TRAINER, checked, without_hpc_checkpoints
 
@@ -48,7 +50,8 @@ class Commands(LightningCLI):
     datamodule: TrajectoryData
 
     def __init__(self, args: Sequence[str], given: dict[str, Any]) -> None:
-        self._command, self._given = args[0], given
+        self._command = args[0]
+        self._given = given
         super().__init__(
             FieldModel,
             TrajectoryData,
@@ -73,6 +76,9 @@ class Commands(LightningCLI):
         return {self._command: LightningCLI.subcommands()[self._command] | hidden}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._command == "fit":
+            parser.add_argument("--output", type=str | None, help="A JSON file for the report.")
+            parser.add_argument("--plot", type=str | None, help="A picture of the residuals.")
         if self._command in ("validate", "test"):
             parser.add_argument("--output", type=str | None, help="A JSON file for the metrics.")
         if self._command in ("test", "predict"):
@@ -116,10 +122,10 @@ class Commands(LightningCLI):
                 kwargs["enable_progress_bar"] = False
         self._checkpoints = None
         if self._command == "fit" and not options["fast_dev_run"]:
-            run = RunFolder(lambda: self._parser("fit").dump(self.options, skip_unset=False))
+            run = RunFolder(self._config_text)
             callbacks.append(run)
             if options["enable_checkpointing"] is not False:
-                self._checkpoints = Checkpoints(self.model.schedule, run)
+                self._checkpoints = Checkpoints(self.model.schedule, run, self._withheld)
                 callbacks.append(self._checkpoints)
         if options["logger"] in (None, True):
             kwargs["logger"] = self._logger(options["default_root_dir"])
@@ -128,6 +134,12 @@ class Commands(LightningCLI):
         except (ValueError, RuntimeError) as error:
             raise InputError(f"--trainer: {error}") from error
         return without_hpc_checkpoints(checked(trainer))
+
+    def _config_text(self) -> str:
+        """Without the files to write, which a rerun from it would replace."""
+        options = self.options.clone()
+        options["output"] = options["plot"] = None
+        return self._parser("fit").dump(options, skip_unset=False)
 
     def _logger(self, root: str | None) -> TensorBoardLogger | bool:
         """A new run for a fit. A test joins the run that its checkpoint is from, if it is there."""
@@ -186,7 +198,8 @@ class Commands(LightningCLI):
         """The checkpoint to go on from. Any other has only given the model its start."""
         if path is None:
             return None
-        same, unfinished = self._on_the_same_data(), "optimizer_states" in self._opened
+        same = self._on_the_same_data()
+        unfinished = "optimizer_states" in self._opened
         if same and unfinished:
             return Path(path).absolute()  # Lightning gives "last" and "hpc" meanings of its own
         cause = "was fitted on other data" if unfinished else "holds no fit to resume"
@@ -200,18 +213,29 @@ class Commands(LightningCLI):
             return None
         path = Path(self.options[option]).expanduser()
         inputs = self.datamodule.inputs() if isinstance(self.datamodule, FileData) else []
-        check_output(path, [*inputs, self.options["ckpt_path"]], formats)
+        check_output(path, [*inputs, *filter(None, [self.options["ckpt_path"]])], formats)
         return path
 
     def _say(self, text: str) -> None:
         if self.trainer.is_global_zero:
             print(text)
 
+    def _withheld(self) -> bool:
+        """Whether the model has failed, in a fit that was free to do its best or that lost all runs."""
+        trainer = self.trainer
+        capped = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
+        capped |= not self.model.schedule.finished or not self.model.hparams["finish"]
+        capped |= any(f"model.{name}" in self._given for name in ("epochs", "steps"))
+        free = isinstance(self.datamodule, FileData) and not capped
+        return not self.model.schedule.deliverable or (free and bool(self.model.complaint))
+
     def fit(self, ckpt_path: str | None, **_: Any) -> None:
         require(
             self.trainer.max_epochs != 0 and self.trainer.max_steps != 0,
             "--trainer.max_epochs 0 would fit nothing",
         )
+        output = self._output([".json"])
+        plot = self._output(figures.FORMATS, "plot")
         resumed = self._resumable(ckpt_path)
         self.model.data_config = resuming.located(self.options["data"].as_dict())
         if not isinstance(self.datamodule, GeneratedData):  # all processes share in generating
@@ -226,25 +250,40 @@ class Commands(LightningCLI):
             self._say("Stopped by SIGTERM. To go on, give fit this run's last.ckpt as --ckpt_path.")
             raise SystemExit(128 + signal.SIGTERM) from None
         self._say(self.model.summary())
+        if output and self.trainer.is_global_zero:
+            outputs.write_json(self.model.report, output)
+        if plot and self.trainer.is_global_zero:
+            figures.save(self.model.exhibits.figures[figures.DIAGNOSIS](), plot)
+        if self._withheld():
+            kept = self._checkpoints and self._checkpoints.folder / "last.ckpt"
+            cause = self.model.complaint or f"None of its validation runs stays finite. {ADVICE}"
+            raise InputError(
+                f"the fit has failed, so no model is delivered. {cause}"
+                + f" Its weights are in {kept}" * bool(kept)
+            )
         if self._checkpoints is not None and self._checkpoints.best_path.exists():
             self._say(f"Checkpoint: {self._checkpoints.best_path}")
 
     def _evaluate(self, **_: Any) -> None:
-        output, plot = self._output([".json"]), self._output(figures.FORMATS, "plot")
+        output = self._output([".json"])
+        plot = self._output(figures.FORMATS, "plot")
         getattr(self.trainer, self._command)(self.model, datamodule=self.datamodule, verbose=False)
         values = {k: int(v) if k.endswith("diverged") else v for k, v in self.model.results.items()}
         values |= {k: v for k, v in self.model.facts.items() if isinstance(v, float)}
         values["processes"] = self.trainer.world_size
         self._say("\n".join(f"{name:<28} {value:.6g}" for name, value in values.items()))
+        for note in self.model.notes:
+            self._say(f"Note: {note}")
         if output and self.trainer.is_global_zero:
-            outputs.write_metrics(values, output)
+            outputs.write_json(values, output)
         if plot and self.trainer.is_global_zero:
             figures.save(figures.comparison(*self.model.example), plot)
 
     validate = test = _evaluate
 
     def predict(self, **_: Any) -> None:
-        data, output = self.datamodule, self._output(FORMATS)
+        data = self.datamodule
+        output = self._output(FORMATS)
         if not isinstance(data, FileData) or output is None:
             raise InputError("name the file to fill with --data.path")
         plot = self._output(figures.FORMATS, "plot")
@@ -260,34 +299,22 @@ class Commands(LightningCLI):
             level is None or "errors" in self.model.facts,
             "--interval needs the best.ckpt of a finished fit",
         )
-        trajectories = data.to_predict
-        self.model.check_history(trajectories)
-        parts = [
-            part
-            for part in self.trainer.predict(self.model, datamodule=data) or []
-            if part is not None
-        ]
-        shares: list[Any] = ranks.gathered(parts)
+        self.model.check_history(data.to_predict)
+        parts = self.trainer.predict(self.model, datamodule=data) or []
+        shares: list[Any] = ranks.gathered([part for part in parts if part is not None])
         if not self.trainer.is_global_zero:
             return
         predicted = torch.cat([part for share in shares for part in share])
-        extra, width = {}, None
-        if level is not None:
-            width = bands.half_width(
-                self.model.fitted, self.model.facts["errors"], trajectories, predicted, level
-            )
-            extra = {"_low": predicted - width, "_high": predicted + width}
-        outputs.write_predictions(data, predicted, extra, output)
+        known, notes = self.model.known(data.to_predict)
+        facts = self.model.facts
+        shown = wrapped(predicted, self.model.structure.wraps)
+        width = level and bands.half_width(self.model.fitted, facts, known, predicted, level)
+        extra = {} if width is None else {"_low": shown - width, "_high": shown + width}
+        outputs.write_predictions(data, shown, extra, output)
         if plot:
-            figures.save(figures.comparison(trajectories, predicted, width), plot)
-        print(
-            "\n".join(
-                [
-                    f"Wrote {output}",
-                    *outputs.beyond_range(
-                        self.model.facts.get("range", []), trajectories, predicted
-                    ),
-                ]
-            )
-        )
-        outputs.refuse_diverged(trajectories, predicted)
+            figures.save(figures.comparison(data.to_predict, shown, width), plot)
+        print(f"Wrote {output}")
+        departures = ranges.departures(facts, known, predicted)
+        for note in (*notes, *ranges.beyond_range(facts, known.names, departures)):
+            print(f"Note: {note}")
+        outputs.refuse_diverged(known, predicted)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,18 +12,32 @@ from torch import Tensor
 
 from datamodules import ranks
 from datamodules.base import TrajectoryData
+from datamodules.cleaning import censored, cleaned
 from datamodules.errors import InputError, require
+from datamodules.file import FileData
+from datamodules.splitting import without
 from datamodules.trajectories import Names, Trajectories
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.forecast import forecast
 from lightning_modules.fitting.gaps import within_history
 from lightning_modules.fitting.metrics import Errors, metrics
 from lightning_modules.fitting.study import Structure, Study, with_start
+from lightning_modules.reporting import ranges
 
 
 def decades(error: float) -> float:
     """For TensorBoard, whose axes are linear. Its first group of charts is the one named Fit."""
     return math.log10(max(error, 1e-30))
+
+
+class Tested(NamedTuple):
+    """What is kept of a batch."""
+
+    label: str
+    errors: Errors
+    extra: Tensor
+    departures: np.ndarray
+    notes: tuple[str, ...]
 
 
 class Forecaster(LightningModule, ABC):
@@ -32,8 +46,10 @@ class Forecaster(LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.structure = Structure()
+        self.facts: dict[str, Any] = {}  # what has been found out about the delivered model
         self.results: dict[str, float] = {}  # of the latest validation or test
-        self._tested: list[tuple[str, Errors, Tensor]] = []
+        self.notes: list[str] = []  # on the latest test
+        self._tested: list[Tested] = []
 
     @property
     @abstractmethod
@@ -57,6 +73,18 @@ class Forecaster(LightningModule, ABC):
         system = self.fitted.system
         return Names(system.measured, system.controls, system.domain.axes if system.domain else ())
 
+    @property
+    def masks(self) -> bool:
+        """Whether the outliers in the Trainer's data are set aside."""
+        return isinstance(self.data, FileData) and self.hparams["loss"] != "plain"
+
+    def known(self, data: Trajectories) -> tuple[Trajectories, tuple[str, ...]]:
+        """The history alone, cleaned as a fit's data are, and the notes on that."""
+        if not data.grid:
+            data = without(data, data.index >= data.context.clamp(min=1)[:, None])
+        data, findings = cleaned(data, self.masks, self.structure.wraps)
+        return data, findings.notes
+
     def check_names(self, data: Trajectories) -> None:
         for kind, own, given in zip(Names._fields, self.names, data.names, strict=True):
             require(
@@ -68,7 +96,8 @@ class Forecaster(LightningModule, ABC):
 
     def check_history(self, data: Trajectories) -> None:
         """Refuse to predict from a history that does not determine the start."""
-        history, needed = data.history(), 1 + self.structure.hidden
+        history = data.history()
+        needed = 1 + self.structure.hidden
         counts = history.mask.flatten(2, -2).all(2).sum(1) if data.grid else history.mask.sum(1)
         for row, state in torch.nonzero(counts < needed)[:1].tolist():
             raise InputError(
@@ -82,6 +111,8 @@ class Forecaster(LightningModule, ABC):
         With `fill`, the empty cells inside the history get estimates too.
         """
         self.check_names(data)
+        if self.structure.wraps:
+            data = cleaned(data, masks=False, wraps=self.structure.wraps)[0]
         predicted = forecast(self.fitted, data, device=self.device)
         if fill and int(data.context.max()) > 1 and not data.history().mask.all():
             inside = within_history(self.fitted, data, self.device)
@@ -93,7 +124,8 @@ class Forecaster(LightningModule, ABC):
 
     def validation_step(self, _: int) -> None:
         """The processes divide the windows inside this one step, as they do inside a stage."""
-        study, model = self.study(), self.fitted
+        study = self.study()
+        model = self.fitted
         self.check_names(study.validation)
         score, predicted = study.validated(model)
         found = metrics(
@@ -110,26 +142,32 @@ class Forecaster(LightningModule, ABC):
     def test_step(self, batch: Trajectories | None, index: int) -> None:
         if batch is None:
             return
+        self.check_names(batch)
+        batch, findings = cleaned(batch, self.masks, self.structure.wraps)
         batch = with_start(batch, self.structure.history)
-        predicted = self.forecast(batch)
+        predicted = censored(self.forecast(batch), batch, self.structure.limits)
         errors = Errors.of(predicted.numpy(), batch, self.fitted.system.output_spread)
-        self._tested.append((batch.label, errors, self.data.extra_errors(predicted, batch)))
+        extra = self.data.extra_errors(predicted, batch)
+        departures = ranges.departures(self.facts, batch, predicted)
+        self._tested.append(Tested(batch.label, errors, extra, departures, findings.notes))
         if index == 0:
             self.example = batch, predicted
 
     def on_test_epoch_end(self) -> None:
-        tested, self._tested = (
-            [each for share in ranks.gathered(self._tested) for each in share],
-            [],
-        )
-        data, errors = self.data, defaultdict(list)
-        for label, batch, _ in tested:
-            errors[label].append(batch)
+        tested = [each for share in ranks.gathered(self._tested) for each in share]
+        self._tested = []
+        data = self.data
+        errors = defaultdict(list)
+        for each in tested:
+            errors[each.label].append(each.errors)
+        departures = np.concatenate([each.departures for each in tested if not each.label])
+        self.notes = [note for each in tested for note in each.notes]
+        self.notes += ranges.beyond_range(self.facts, self.names, departures)
         found = metrics(errors[""])
         if data.lyapunov_time:
             times = np.concatenate([batch.valid_times for batch in errors[""]])
             found["valid_time"] = float(np.median(times)) / data.lyapunov_time
-        extra = torch.cat([extra for *_, extra in tested]).nan_to_num(math.inf, math.inf)
+        extra = torch.cat([each.extra for each in tested]).nan_to_num(math.inf, math.inf)
         found |= dict(zip(data.extra_metrics, extra.mean(0).tolist(), strict=True))
         for label in filter(errors.get, data.test_labels):
             found[f"{label}_mse"] = metrics(errors[label])["mse"] / data.test_unit() ** 2
@@ -142,4 +180,4 @@ class Forecaster(LightningModule, ABC):
             logger.log_metrics(values, step)
 
     def predict_step(self, batch: Trajectories | None) -> Tensor | None:
-        return None if batch is None else self.forecast(batch, fill=True)
+        return None if batch is None else self.forecast(self.known(batch)[0], fill=True)

@@ -1,5 +1,6 @@
 """Writes `last.ckpt` after every epoch, and `best.ckpt` whenever the model to deliver changes."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,16 @@ from lightning_modules.callbacks.schedule import Schedule
 class Checkpoints(Checkpoint):
     """Lightning runs a `Checkpoint` after all other callbacks.
 
+    A model that is `withheld` at the end leaves no `best.ckpt`, and is kept in `last.ckpt`.
+
     Attributes:
         fingerprint: Of the training data. It is saved, so that a fit resumes only on the same.
     """
 
-    def __init__(self, schedule: Schedule, run: RunFolder) -> None:
-        self._schedule, self._run = schedule, run
+    def __init__(self, schedule: Schedule, run: RunFolder, withheld: Callable[[], bool]) -> None:
+        self._schedule = schedule
+        self._run = run
+        self._withheld = withheld
         self.fingerprint: str | None = None
 
     @property
@@ -43,7 +48,12 @@ class Checkpoints(Checkpoint):
         _save(trainer, self.folder / "last.ckpt", weights_only=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _save(trainer, self.best_path, weights_only=True)
+        if not self._withheld():
+            _save(trainer, self.best_path, weights_only=True)
+            return
+        _save(trainer, self.folder / "last.ckpt", weights_only=False)
+        if trainer.is_global_zero:
+            self.best_path.unlink(missing_ok=True)
 
 
 def _save(trainer: Trainer, path: Path, weights_only: bool) -> None:

@@ -16,7 +16,7 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.judge import Score, Trial
 from lightning_modules.fitting.study import Study
-from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing
+from lightning_modules.stages.base import REFIT, GradientStage, SolveStage, Stage, Standing
 from lightning_modules.thresholds import WHITE
 
 
@@ -28,6 +28,7 @@ class Schedule(Callback):
     Attributes:
         waiting: The stage has ended, and the augmentation callback is to say what follows.
         record: A name, a score and whether the result was kept, for each stage that has run.
+        unfitted: The best model before the refit, once that has replaced it.
         vector: What Adam moves in this epoch, if anything.
     """
 
@@ -35,13 +36,18 @@ class Schedule(Callback):
 
     def __init__(self, deliver: Callable[[Standing], None], augmenting: bool = False) -> None:
         self.stages: list[Stage] = []
-        self.index, self.suffix, self.waiting = -1, "", False
+        self.index = -1
+        self.suffix = ""
+        self.waiting = False
         self.record: list[tuple[str, float, bool]] = []
+        self.unfitted: Model | None = None
         self.vector: Tensor | None = None
-        self._deliver, self._augmenting, self._stale, self._failed = deliver, augmenting, 0, False
-        self._leader: tuple[Trial, int, float] | None = (
-            None  # its epoch, and the stage's least error
-        )
+        self._deliver = deliver
+        self._augmenting = augmenting
+        self._stale = 0
+        self._failed = False
+        # The stage's best trial, its epoch, and the stage's least error.
+        self._leader: tuple[Trial, int, float] | None = None
         self._begun = -1  # the Trainer's epoch that has been prepared
         self._losses: Iterator[Tensor] = iter(())
         self._trained: Callable[[], Model] | None = None  # if Adam has moved since `now`
@@ -66,7 +72,8 @@ class Schedule(Callback):
     def model(self) -> Model:
         """The latest."""
         if self._trained is not None:
-            self.now, self._trained = self.now._replace(model=self._trained()), None
+            self.now = self.now._replace(model=self._trained())
+            self._trained = None
         return self.now.model
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -79,14 +86,16 @@ class Schedule(Callback):
         if self.index < 0:
             self.now = Standing(study, study.library.blank, Score(), study.library.blank, Score())
             self.advance()
-        self.now, study.source.steps = self.now._replace(study=study), self.stage.steps
+        self.now = self.now._replace(study=study)
+        study.source.steps = self.stage.steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = trainer.should_stop or self.finished
 
     def step(self) -> Tensor | float:
         """A loss for Adam to lower, or the plain value of one that the stage has lowered itself."""
-        stage, fresh = self.stage, self._begun != self._trainer.current_epoch
+        stage = self.stage
+        fresh = self._begun != self._trainer.current_epoch
         self._begun = self._trainer.current_epoch  # also after a resume in the middle of an epoch
         if fresh and not self.finished and isinstance(stage, GradientStage):
             self._prepare_adam(stage)
@@ -96,22 +105,27 @@ class Schedule(Callback):
             return loss
         if self.vector is None:
             return math.nan
-        found, self._trained = next(self._losses, None), self._result
+        found = next(self._losses, None)
+        self._trained = self._result
         self._failed = found is None
         return math.nan if found is None else found
 
     def _prepare_adam(self, stage: GradientStage) -> None:
         """Give the optimiser the stage's own vector, so that it touches nothing else."""
-        trainer, (optimizer,) = self._trainer, self._trainer.optimizers
+        trainer = self._trainer
+        (optimizer,) = trainer.optimizers
         seed = self.now.study.structure.seed + 1_000_003 * self._begun + 1009 * trainer.global_rank
         objective = stage.objective(self.now, torch.Generator().manual_seed(seed))
         vector = torch.tensor(objective.start, device=self.now.study.source.device).requires_grad_()
-        (group,), moments = optimizer.param_groups, [*optimizer.state.values()]
+        (group,) = optimizer.param_groups
+        moments = [*optimizer.state.values()]
         optimizer.state.clear()
         if self.epoch and moments and moments[0]:
             optimizer.state[vector] = moments[0]
-        group["params"], group["lr"] = [vector], stage.learning_rate(self.epoch)
-        self.vector, self._losses = vector, objective.losses(vector)
+        group["params"] = [vector]
+        group["lr"] = stage.learning_rate(self.epoch)
+        self.vector = vector
+        self._losses = objective.losses(vector)
         self._result = lambda: objective.model(vector.detach().cpu().numpy().copy())
 
     def scored(self) -> Trial:
@@ -122,10 +136,13 @@ class Schedule(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.finished:
             return
-        stage, trial = self.stage, self.scored()
+        stage = self.stage
+        trial = self.scored()
         finite = bool(np.isfinite(trial.model.parameters.flat.values).all())
         broken = any(ranks.gathered(self._failed or not finite))
-        self.vector, self._failed, self._stale = None, False, self._stale + 1
+        self.vector = None
+        self._failed = False
+        self._stale += 1
         if broken:
             self._fall_back("diverged" if finite else "turned NaN")
         else:
@@ -157,12 +174,8 @@ class Schedule(Callback):
             self.now.winner,
             "the fit diverged before it had any model; try a lower --model.learning_rate",
         )
-        require(
-            self.deliverable,
-            "the fit found no model whose validation roll-outs stay finite, so none is delivered; "
-            "check that the states and controls are all named, or try another --model.field",
-        )
-        self.now, self._trained = self.now._replace(model=self.now.best), None
+        self.now = self.now._replace(model=self.now.best)
+        self._trained = None
         self._deliver(self.now)
 
     def _fall_back(self, cause: str) -> None:
@@ -170,9 +183,11 @@ class Schedule(Callback):
         self._trainer.lightning_module.print(f"The {self.stage.name} stage {cause}{back}.")
 
     def _judge(self) -> None:
-        stage, now = self.stage, self.now._replace(epoch=0)
+        stage = self.stage
+        now = self.now._replace(epoch=0)
         trial, epoch, _ = self._leader or (Trial(now.best, Score()), 0, 0)
-        best, error = Trial(now.best, now.best_score), trial.score.error
+        best = Trial(now.best, now.best_score)
+        error = trial.score.error
         kept = self._leader is not None and trial.model is not now.best
         kept &= (
             error <= stage.goal < best.score.error
@@ -182,6 +197,7 @@ class Schedule(Callback):
         if self.deliverable and trial.score.diverged == 1:
             self._fall_back("diverged in validation")
         if kept:
+            self.unfitted = best.model if stage.name == REFIT and now.winner else None
             now = now._replace(
                 best=trial.model, best_score=trial.score, winner=stage.name, best_epoch=epoch
             )
@@ -191,11 +207,14 @@ class Schedule(Callback):
             if self._leader or now.winner
             else now
         )
-        self._leader, self._stale, self._trained = None, 0, None
+        self._leader = None
+        self._stale = 0
+        self._trained = None
 
     def repeat(self, suffix: str) -> None:
         """Run the stage that has just ended again, from its result."""
-        self.waiting, self.suffix = False, suffix
+        self.waiting = False
+        self.suffix = suffix
 
     def advance(self) -> None:
         self.repeat("")
@@ -213,10 +232,13 @@ class Schedule(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self.index < 0:
             return {}
-        model, now, leader = self.model, self.now, self._leader
+        model = self.model
+        now = self.now
+        leader = self._leader
         return {
             "place": (self.index, self.suffix, self._stale),
             "record": self.record,
+            "unfitted": self.unfitted and to_plain(self.unfitted),
             "now": (
                 to_plain(model),
                 (*now.score,),
@@ -231,10 +253,10 @@ class Schedule(Callback):
         def trial(model: dict[str, Any], score: tuple) -> Trial:
             return Trial(from_plain(model), Score(*score))
 
-        now, leader = state_dict["now"], state_dict["leader"]
-        (self.index, self.suffix, self._stale), self.record = (
-            state_dict["place"],
-            state_dict["record"],
-        )
+        now = state_dict["now"]
+        leader = state_dict["leader"]
+        self.index, self.suffix, self._stale = state_dict["place"]
+        self.record = state_dict["record"]
+        self.unfitted = state_dict["unfitted"] and from_plain(state_dict["unfitted"])
         self.now = Standing(None, *trial(*now[:2]), *trial(*now[2:4]), *now[4:])
         self._leader = leader and (trial(*leader[:2]), *leader[2:])

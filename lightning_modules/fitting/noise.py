@@ -1,10 +1,21 @@
-"""What residuals say about noise: their size, and how much of it is new at each sample."""
+"""Noise: its size, how much of it is new at each sample, and how it grows with the signal."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.series import Series, deviation
+from datamodules.trajectories import Trajectories
 from lightning_modules.thresholds import FEWEST_EFFECTIVE
+
+# The samples that the noise's growth is estimated from: at least, and at most.
+FEWEST_FOR_GROWTH, MOST_SAMPLES = 45, 2**14
+# The gain in χ² from which noise is taken to grow. Even noise reaches it once in a thousand times.
+GROWTH_EARNS = 11
+# In units of the state's RMS. A lower floor would let the misfit at small values rule a fit.
+LOWEST_FLOOR = 0.1
 
 
 class Noise(NamedTuple):
@@ -27,7 +38,8 @@ class Noise(NamedTuple):
         """From (trajectories, samples, ..., states), over all axes but the one to `keep`."""
         axes = tuple(k for k in range(errors.ndim) if keep is None or k != keep % errors.ndim)
         errors = np.where(seen, errors, 0)
-        squares, count = errors**2, np.count_nonzero(seen, axes)
+        squares = errors**2
+        count = np.count_nonzero(seen, axes)
 
         def variogram(lag: int) -> np.ndarray:
             both = seen[:, lag:] & seen[:, :-lag]
@@ -35,7 +47,8 @@ class Noise(NamedTuple):
             products = (errors[:, lag:] * errors[:, :-lag]).sum(axes)
             return np.nan_to_num(1 - 2 * products / sizes, posinf=0, neginf=0)
 
-        near, far = variogram(1), variogram(2)
+        near = variogram(1)
+        far = variogram(2)
         return cls(
             count, squares.sum(axes) / np.maximum(count, 1), near, (2 * near - far).clip(0, 1)
         )
@@ -43,5 +56,88 @@ class Noise(NamedTuple):
     @property
     def effective(self) -> float:
         """The number of independent samples that the residuals are worth."""
-        white, count = min(1.0, float(self.whiteness)), float(self.count)
+        white = min(1.0, float(self.whiteness))
+        count = float(self.count)
         return max(count * white / (2 - white), min(count, FEWEST_EFFECTIVE), 1)
+
+
+def correlation(later: np.ndarray, earlier: np.ndarray, lags: int) -> np.ndarray:
+    """About zero, from lag 0 on, for (trajectories, samples) with NaN where nothing was seen."""
+    found = np.zeros(lags + 1)
+    for lag in range(lags + 1):
+        late = later[:, lag:]
+        early = earlier[:, : late.shape[1]]
+        both = np.isfinite(late) & np.isfinite(early)
+        sizes = np.linalg.norm(late[both]) * np.linalg.norm(early[both])
+        found[lag] = late[both] @ early[both] / sizes if sizes > 0 else 0.0
+    return found
+
+
+class Growth(NamedTuple):
+    """How noise grows with the signal: in proportion to (floor² + y²)^(power / 2).
+
+    Each is a tuple over the states. `unit` gives that a mean square of 1 over the training data.
+    """
+
+    floor: tuple[float, ...]
+    power: tuple[float, ...]
+    unit: tuple[float, ...]
+
+    @classmethod
+    def of(cls, data: Trajectories) -> "Growth | None":
+        """None if the noise is even, or too faint to see."""
+        if data.grid:
+            return None
+        length = min(data.times.shape[1], MOST_SAMPLES // 8)
+        if data.times.numel() > MOST_SAMPLES:
+            data = data.windows(length, 1, MOST_SAMPLES // length)
+        laws = [_growth(Series.of(data, state)) for state in range(data.states.shape[-1])]
+        return cls(*zip(*laws, strict=True)) if any(law[1] for law in laws) else None
+
+    def at(self, states: np.ndarray) -> np.ndarray:
+        """The noise at these values, over its RMS. It is 1 at NaN."""
+        sizes = np.hypot(self.floor, states) ** np.array(self.power) / self.unit
+        return np.where(np.isfinite(states), sizes, 1.0)
+
+
+def levels(states: np.ndarray) -> np.ndarray:
+    """Each sample's size, averaged with its neighbours' in (trajectories, samples, states).
+
+    A weight from the noisy sample alone would favour those that came out low.
+    """
+    sizes = abs(states)
+    if states.ndim != 3:
+        return sizes
+    around = np.pad(sizes, [(0, 0), (1, 1), (0, 0)], constant_values=np.nan)
+    neighbours = np.sqrt(around[:, 2:] * around[:, :-2])
+    return np.where(np.isfinite(neighbours), (sizes + 2 * neighbours) / 3, sizes)
+
+
+def _growth(series: Series) -> tuple[float, float, float]:
+    """The floor, the power and the unit that best give the roughness at each size of the state."""
+    even = (1.0, 0.0, 1.0)
+    if series.size < FEWEST_FOR_GROWTH:
+        return even
+    roughness = series.roughness()
+    sizes = levels(series.values[None, :, None]).ravel()
+    usable = np.flatnonzero(np.isfinite(roughness))
+    if len(usable) < FEWEST_FOR_GROWTH:
+        return even
+    bins = np.array_split(usable[sizes[usable].argsort()], min(8, len(usable) // 15))
+    noise = np.array([deviation(roughness[places]) for places in bins])
+    # More neighbours predict a smooth curve better, but not noise.
+    top = np.concatenate(bins[len(bins) // 2 :])
+    if noise.min() == 0 or deviation(series.roughness(3)[top]) < 0.7 * deviation(roughness[top]):
+        return even
+    middles = np.array([np.median(sizes[places]) for places in bins])
+    typical = math.sqrt(np.square(sizes).mean())
+
+    def misfit(floor: float, power: float) -> float:
+        return float(np.var(np.log(noise) - power * np.log(np.hypot(floor, middles))))
+
+    floors = typical * np.geomspace(LOWEST_FLOOR, 2, 12)
+    floor, power = min(itertools.product(floors, (0.5, 1.0)), key=lambda law: misfit(*law))
+    # The logarithm of a deviation from n such samples has a variance of about 2 / n.
+    if (misfit(1, 0) - misfit(floor, power)) * len(usable) / 2 < GROWTH_EARNS:
+        return even
+    return float(floor), power, math.sqrt((np.hypot(floor, sizes) ** (2 * power)).mean())

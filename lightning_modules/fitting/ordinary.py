@@ -12,7 +12,7 @@ from torch import Tensor
 from datamodules.splitting import stretches, without
 from datamodules.targets import Derivative, Targets, estimate
 from datamodules.trajectories import Trajectories, evenly
-from lightning_modules.fields.expressions import ZERO, Expr, state
+from lightning_modules.fields.expressions import ZERO, Expr, number, state
 from lightning_modules.fields.library import (
     Library,
     Scaling,
@@ -31,16 +31,20 @@ from lightning_modules.fitting.simulation import (
     fitted_starts,
     tuned,
 )
-from lightning_modules.fitting.study import Study
+from lightning_modules.fitting.study import Structure, Study, with_start
 from lightning_modules.flows.ordinary import OrdinaryFlow
 from lightning_modules.options import for_axes
-from lightning_modules.thresholds import FEWEST_TO_JUDGE
+from lightning_modules.thresholds import FEWEST_TO_JUDGE, TINY
 
 # Validation runs side by side on this many windows of the trajectories, after this much history.
 FEWEST_WINDOWS, MOST_WINDOWS, MOST_HISTORY = 8, 128, 32
 # The shares of the longest possible run-up from which a held-out stretch is forecast.
 RUN_UPS = (0.0, 0.5, 1.0)
 REGRESSION_ROWS = 2**16
+# For the parameters' intervals: the samples in a window, and the entries of the Jacobian.
+LONGEST_WINDOW, MOST_SENSITIVITIES = 640, 2**23
+# Their samples in all: as many as a fit takes, or few where it is exact or has a dear network.
+MANY_SAMPLES, FEW_SAMPLES = 2**17, 2**13
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +89,11 @@ class OrdinaryStudy(Study):
         return Samples(inputs, targets.rates, weights.expand_as(targets.rates))
 
     def samples(self, whole: bool = False) -> Samples:
-        samples, blank = self.unweighted(self.targets(whole)), self.library.blank
-        if self.options["loss"] == "squared":
+        samples = self.unweighted(self.targets(whole))
+        blank = self.library.blank
+        if self.options["loss"] == "plain" or (
+            self.options["loss"] == "squared" and not self.growth
+        ):
             return samples
         states = samples.inputs[:, : len(blank.system.outputs)].cpu().numpy()
         weights = np.tile(self.weights(blank, states), 1 + self.structure.hidden)
@@ -116,9 +123,14 @@ class OrdinaryStudy(Study):
             states, controls, measured, rates, (*outputs,), (), (), (), degree, domain=domain
         )
 
+    def phase(self, place: int) -> Expr:
+        """A state in radians."""
+        periods = {wrap[0]: wrap[2] for wrap in self.structure.wraps}
+        return number(2 * math.pi / periods.get(place, 2 * math.pi)) * state(place)
+
     def candidates(self, blank: Model, inputs: Tensor) -> tuple[list[Expr], list[Expr]]:
         """The library's terms, and the arguments of a network."""
-        factors = [*blank.system.inputs[:-1], *waves([*map(state, self.structure.angles)])]
+        factors = [*blank.system.inputs[:-1], *waves([*map(self.phase, self.structure.angles)])]
         seen = [factors[k] for k in self.structure.seen or range(len(factors))]
         return ordinary_terms(centred(blank, inputs, seen)), seen
 
@@ -154,9 +166,16 @@ class OrdinaryStudy(Study):
         splits = self.source.splits
         if splits.held_out is None or splits.validation is splits.whole:
             return self._staggered(splits.validation)
-        return self.into_held_out()
+        return self._into_held_out()
 
-    def into_held_out(self) -> Trajectories:
+    def held_out_windows(self) -> Trajectories:
+        """As the validation's, but scored on held-out samples alone however few those are."""
+        splits = self.source.splits
+        if splits.held_out is None:
+            return with_start(self._staggered(splits.validation), self.structure.history)
+        return with_start(self._into_held_out(), self.structure.history)
+
+    def _into_held_out(self) -> Trajectories:
         """Free runs that end in a record's held-out stretches, and are scored only there.
 
         Some start as far back as the stretch before, so that a short one still tests a long run.
@@ -235,3 +254,17 @@ class OrdinaryStudy(Study):
             fit = Fit(residual.take(followed), model, starts[followed])
         fit = tuned(fit)
         return fit if model.system.hides_states else anchored(fit)
+
+    def whole_fit(self, model: Model) -> Fit[Simulation] | None:
+        if model.system.domain:  # its starts are not fitted, so their noise would go uncounted
+            return None
+        system = model.system
+        columns = len(model.parameters.vector) - model.parameters.among_free(*model.networks).sum()
+        samples = MOST_SENSITIVITIES // (len(system.states) * (int(columns) + len(system.states)))
+        exact = self.validated(model)[0].error < TINY
+        samples = min(samples, FEW_SAMPLES if exact or model.networks else MANY_SAMPLES)
+        window = self.structure.window
+        length = window if window < Structure().window else LONGEST_WINDOW
+        fit = self.shooting(model, length, samples, whole=True)
+        weights = self.weights(model, fit.residual.truth)  # with no start anchored
+        return replace(fit, residual=replace(fit.residual, weights=weights))

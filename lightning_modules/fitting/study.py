@@ -12,12 +12,15 @@ from torch import Tensor
 
 from datamodules import ranks
 from datamodules.base import TrajectoryData
+from datamodules.cleaning import Limit, Wrap
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.library import Library
 from lightning_modules.fields.system import Domain, Model
+from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.forecast import forecast
 from lightning_modules.fitting.judge import Score, Trial
 from lightning_modules.fitting.metrics import score_of
+from lightning_modules.fitting.noise import Growth, levels
 from lightning_modules.flows.ordinary import LOOSEST, tolerance_for
 
 T = TypeVar("T")
@@ -34,6 +37,7 @@ class Structure(NamedTuple):
         window: Samples in a validation roll-out.
         noisy: Noise leaves the derivatives of no use to a network.
         history: The samples that a forecast starts from, where the user has named none.
+        wraps, limits: The angles that the data give within one turn, and the sensors' limits.
     """
 
     seed: int = 0
@@ -45,17 +49,25 @@ class Structure(NamedTuple):
     noisy: bool = False
     history: int = 1
     domain: Domain | None = None
+    wraps: tuple[Wrap, ...] = ()
+    limits: tuple[Limit, ...] = ()
 
 
 def with_start(data: Trajectories, history: int) -> Trajectories:
-    """With enough history to start from, where the user has asked for none."""
+    """With `history` samples where there are none, and on until each state has been seen.
+
+    A trajectory that never shows a state is all history, unless none of them shows it.
+    """
     if data.grid:
         return data
-    needed = data.mask.int().argmax(1).amax(-1) + 1
-    needed = needed.clamp(min=history).minimum(data.lengths // 2)
-    return replace(
-        data, context=torch.where((data.context == 0) & (needed > 1), needed, data.context)
-    )
+    mask = data.mask
+    shown = mask.any(1)
+    first = torch.where(shown, mask.int().argmax(1) + 1, data.lengths[:, None] * shown.any(0))
+    wanted = torch.where(data.context == 0, (data.lengths // 2).clamp(max=history), data.context)
+    needed = first.amax(-1).maximum(wanted)
+    if bool((needed >= data.lengths).all()):
+        needed = wanted
+    return replace(data, context=torch.where(needed > 1, needed, data.context))
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,9 +120,21 @@ class Study(ABC):
     def weights(self, model: Model, states: np.ndarray) -> np.ndarray:
         """What multiplies the error in each of these samples, under the chosen loss."""
         spread = np.array(model.system.output_spread)
-        if self.options["loss"] == "squared":
+        if self.options["loss"] == "relative":
+            return 1 / np.fmax(abs(states), spread / 1000)  # a zero must not take all the weight
+        if self.options["loss"] == "plain":
+            return np.broadcast_to(np.square(spread).mean() ** -0.5, states.shape)
+        if self.growth is None:
             return np.broadcast_to(1 / spread, states.shape)
-        return 1 / np.fmax(abs(states), spread / 1000)  # a zero must not take all the weight
+        return 1 / (spread * self.growth.at(levels(states)))
+
+    @property
+    def growth(self) -> Growth | None:
+        return self.remembered("growth", lambda: Growth.of(self.source.observed(whole=True)))
+
+    def whole_fit(self, model: Model) -> Fit | None:
+        """The model's simulation of all data from fitted starts, for its parameters' intervals."""
+        return None
 
     def with_network(self, model: Model, gain: np.ndarray) -> Model:
         kind, hidden = self.layers(len(self.library.arguments))
@@ -122,7 +146,8 @@ class Study(ABC):
         """The score, which is the same in every process, and the forecasts behind it."""
         known = self._latest
         if model not in known:
-            score, predicted = self._validate(model, tolerance := LOOSEST / 10)
+            tolerance = LOOSEST / 10
+            score, predicted = self._validate(model, tolerance)
             tight = tolerance_for(score.error**0.5)
             if 10 * tight < tolerance and not (model.system.domain or model.system.orders):
                 score, predicted = self._validate(model, tight)
@@ -143,9 +168,8 @@ class Study(ABC):
             ranks.blocks(len(data)),
         )
         predicted = torch.cat([*parts])
-        return score_of(
-            predicted.numpy(), data, self.weights(model, data.states.numpy())
-        ), predicted
+        weights = self.weights(model, data.states.numpy())
+        return score_of(predicted.numpy(), data, weights), predicted
 
     def trial(self, model: Model) -> Trial:
         return Trial(model, self.validated(model)[0])

@@ -1,9 +1,11 @@
-"""Prediction intervals, calibrated on the validation roll-outs.
+"""Prediction intervals.
 
-A band has two parts. Validation tells how noise and the model's error grow with the lead time.
-Forecasts from the history with fresh noise tell what the uncertain start adds for this trajectory.
+A band's variance is the sum of: the noise, at the predicted size of the signal; the effect of the
+noisy history on the start; the larger of the misfit at that lead and the effect of the parameters'
+uncertainty, which overlap; and an allowance for states and controls outside the training range.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,87 +15,155 @@ from torch import Tensor
 
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.system import Model
+from lightning_modules.fitting.fit import unknowns
 from lightning_modules.fitting.forecast import forecast
+from lightning_modules.fitting.metrics import CAP
+from lightning_modules.fitting.noise import Growth
 from lightning_modules.fitting.ordinary import MOST_HISTORY
+from lightning_modules.reporting.checks import Runs
+from lightning_modules.reporting.intervals import Uncertainty
+from lightning_modules.reporting.ranges import excess
 
-LEADS = 8
-LEVELS = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999)
-RESAMPLES = 24
+# The shares of the samples, by lead, at which groups end, and the fewest samples in a group.
+GROUPS, FEWEST = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4), 24
+# Forecasts from a history with fresh noise, and with moved parameters.
+RESAMPLES, MOST_MOVES = 24, 16
+# No change of a start or a parameter moves a forecast further than this many deviations.
+FURTHEST = 2.0
+# In training ranges: how far outside it a model is still trusted. Beyond, its error is taken to
+# be this share of the distance.
+TRUSTED, EXTRAPOLATION = 0.25, 0.5
 
 
-def _lead(data: Trajectories) -> Tensor:
-    return data.times - data.times.gather(1, data.context.clamp(min=1)[:, None] - 1)
+def _lead(data: Trajectories) -> np.ndarray:
+    return (data.times - data.times.gather(1, data.context.clamp(min=1)[:, None] - 1)).numpy()
+
+
+def _mean_square(errors: np.ndarray) -> np.ndarray:
+    """For each state, without NaN."""
+    squares = np.square(errors).reshape(-1, errors.shape[-1])
+    return np.nansum(squares, 0) / np.isfinite(squares).sum(0).clip(min=1)
 
 
 def calibrate(
-    data: Trajectories, predicted: Tensor, spread: Tensor, optimism: float
+    own: Runs, unseen: np.ndarray, growth: Growth | None, doubt: Uncertainty | None, model: Model
 ) -> dict[str, Any]:
-    """Plain lists: the errors' RMS by lead time, their noise, and their quantiles in those units.
+    """Plain lists, in units of the model's `output_spread`.
 
-    `optimism` is how much smaller the errors have become since the model has seen these data.
+    Args:
+        own: The delivered model's runs over its data, which tell the noise and the misfit.
+        unseen: For each state, the variance that is added on data that were not fitted.
+        growth: Of the noise.
+        doubt: Of the parameters.
+        model: The delivered one.
     """
-    errors = ((predicted - data.states) / spread).masked_fill(
-        data.per_sample(_lead(data) <= 0), torch.nan
-    )
-    noise = (errors.diff(dim=1).square().flatten(0, -2).nanmean(0) / 2).sqrt().nan_to_num()
-    lead = _lead(data)
-    order = lead[lead > 0].argsort()
-    errors = errors[lead > 0][order].reshape(len(order), -1, len(spread))
-    groups = min(LEADS, max(1, len(order) // 30))
-    parts = errors.tensor_split(groups)
-    sizes = (
-        torch.stack([part.square().nanmean((0, 1)).sqrt() for part in parts])
-        .nan_to_num(1.0)
-        .clamp(min=1e-12)
-    )
-    scaled = torch.cat(
-        [(part / size).abs().flatten() for part, size in zip(parts, sizes, strict=True)]
-    )
-    finite = scaled[scaled.isfinite()].cpu().numpy()
+    unit = own.spread / model.system.output_spread
+    errors = own.errors().clip(-CAP, CAP) * unit
+    shape = growth.at(own.predicted.numpy()) if growth else np.ones(errors.shape[-1])
+    shape = np.where(np.isfinite(errors), shape, math.nan)
+    noise = np.sqrt(_mean_square(np.diff(errors / shape, axis=1)) / 2)
+    noise = np.minimum(noise, np.sqrt(_mean_square(errors / shape)))
+    lead = _lead(own.data)
+    scored = np.isfinite(errors).reshape(*lead.shape, -1).any(-1)
+    order = lead[scored].argsort(kind="stable")
+    ends = [
+        k for share in GROUPS if FEWEST <= (k := int(share * len(order))) <= len(order) - FEWEST
+    ]
+    groups = np.split(order, ends)
+    errors = errors[scored]
+    shape = shape[scored]
+    misfits = [_mean_square(errors[k]) - noise**2 * _mean_square(shape[k]) for k in groups]
+    sizes = np.sqrt(np.clip(misfits, 0, None) + unseen * unit**2 + noise**2)
     return {
-        "leads": [float(part.mean()) for part in lead[lead > 0][order].tensor_split(groups)],
-        "sizes": (sizes * optimism).tolist(),
-        "noise": noise.minimum(sizes.amin(0)).tolist(),
-        "quantiles": np.quantile(finite if len(finite) else [0.0, 2.0], LEVELS).tolist(),
+        "leads": [float(lead[scored][k].mean()) if len(k) else 1.0 for k in groups],
+        "sizes": sizes.tolist(),
+        "noise": noise.tolist(),
+        "growth": growth and tuple(growth),
+        "places": doubt.places.tolist() if doubt else [],
+        "moves": _moves(doubt.covariance).tolist() if doubt else [],
     }
 
 
+def _moves(covariance: np.ndarray) -> np.ndarray:
+    """Changes of the parameters whose outer products add up to the covariance, or about so."""
+    norms = np.sqrt(covariance.diagonal().clip(min=1e-300))
+    values, vectors = np.linalg.eigh(covariance / norms / norms[:, None])
+    moves = (vectors * np.sqrt(values.clip(min=0))).T * norms
+    if len(moves) <= MOST_MOVES:
+        return moves
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (MOST_MOVES, len(moves)))
+    return signs @ moves / math.sqrt(MOST_MOVES)
+
+
 def half_width(
-    model: Model, table: dict[str, Any], data: Trajectories, predicted: Tensor, level: float
+    model: Model, facts: dict[str, Any], data: Trajectories, predicted: Tensor, level: float
 ) -> Tensor:
     """How far to either side of `predicted` a share `level` of new samples should fall."""
     from scipy.special import ndtri
 
-    spread = predicted.new_tensor(model.system.output_spread)
-    lead, noise = _lead(data).numpy(), torch.tensor(table["noise"], dtype=torch.float64)
-    sizes = torch.from_numpy(
-        np.stack([np.interp(lead, table["leads"], s) for s in np.transpose(table["sizes"])], -1)
-    )
-    # Past the longest lead that was validated, the model's own error is taken to grow in
-    # proportion.
-    beyond = torch.from_numpy(lead / (1.2 * table["leads"][-1])).clamp(min=1)[..., None]
-    drift = ((sizes.square() - noise.square()).clamp(min=0) * beyond**2).minimum(
-        sizes.square().clamp(min=2)
-    )
-    variance = (
-        (drift + noise.square()).view(*lead.shape, *[1] * len(data.grid), -1).expand_as(predicted)
-    )
+    table = facts["errors"]
+    spread = np.array(model.system.output_spread)
+    noise = np.array(table["noise"])
+    growth = Growth(*table["growth"]) if table.get("growth") else None
+
+    def noise_at(states: Tensor) -> np.ndarray:
+        return noise * growth.at(states.numpy()) if growth else noise
+
+    def apart(others: Tensor) -> np.ndarray:
+        distances = np.nan_to_num(abs(others - predicted).numpy() / spread, nan=FURTHEST)
+        return np.square(distances.clip(max=FURTHEST))
+
+    def per_sample(values: np.ndarray) -> np.ndarray:
+        return values.reshape(*values.shape[:2], *[1] * len(data.grid), -1)
+
+    misfit = per_sample(_misfit(table, _lead(data)))
+    moved = sum(apart(forecast(other, data)) for other in _neighbours(model, table))
+    variance = noise_at(predicted) ** 2 + np.maximum(misfit, np.minimum(moved, FURTHEST**2))
     if noise.max() > 1e-6 and int(data.context.min()) < MOST_HISTORY:
-        generator, moved = torch.Generator().manual_seed(0), torch.zeros_like(predicted)
-        copies = max(1, min(RESAMPLES, 2**21 // predicted.numel()))
-        for _ in range(-(-RESAMPLES // copies)):
-            many = data.take(torch.arange(len(data)).repeat(copies))
-            fresh = (
-                torch.randn(many.states.shape, generator=generator, dtype=torch.float64)
-                * noise
-                * spread
-            )
-            others = forecast(model, replace(many, states=many.states + fresh)).unflatten(
-                0, (copies, -1)
-            )
-            moved += ((others - predicted) / spread).square().nan_to_num(4.0).clamp(max=4).mean(0)
-        share = (1 - data.context / MOST_HISTORY).clamp(min=0)[:, None]
-        variance = variance + data.per_sample(share) * moved / -(-RESAMPLES // copies)
-    # Few validation samples understate the tails, so the band is never narrower than a normal one.
-    factor = max(float(np.interp(level, LEVELS, table["quantiles"])), float(ndtri((1 + level) / 2)))
-    return factor * variance.sqrt() * spread
+        starts = _restarted(model, data, noise_at(data.states) * spread)
+        # The misfit was measured from an ample history, and so holds that much of this.
+        share = (1 - data.context / MOST_HISTORY).clamp(min=0)[:, None].numpy()
+        variance = variance + per_sample(share) * np.mean([*map(apart, starts)], 0)
+    outside = per_sample(np.maximum.accumulate(excess(facts, data, predicted).max(-1), 1))
+    ranges = np.ptp(facts["range"], axis=0) / spread
+    # An effect that the data were too noisy or too narrow to show grows faster than a line.
+    unseen = np.sqrt(misfit) * ((1 + 2 * outside) ** 2 - 1)
+    unseen += EXTRAPOLATION * ranges * (outside - TRUSTED).clip(min=0)
+    width = ndtri((1 + level) / 2) * np.sqrt(variance + unseen**2) * spread
+    return torch.from_numpy(np.broadcast_to(width, predicted.shape).copy())
+
+
+def _misfit(table: dict[str, Any], lead: np.ndarray) -> np.ndarray:
+    """The variance beyond noise. Past the longest lead that was seen, it keeps its last trend."""
+    leads = table["leads"]
+    misfits = (np.square(table["sizes"]) - np.square(table["noise"])).clip(min=0)
+    found = np.stack([np.interp(lead, leads, column) for column in misfits.T], -1)
+    middle = len(leads) // 2
+    power = np.ones(misfits.shape[1])
+    if middle and leads[-1] > leads[middle - 1] > 0:
+        rise = np.log(
+            np.divide(table["sizes"][-1], np.add(table["sizes"][middle - 1], 1e-300)) + 1e-9
+        )
+        power = (rise / math.log(leads[-1] / leads[middle - 1])).clip(0, 1)
+    beyond = (lead / leads[-1]).clip(min=1)[..., None] ** (2 * power)
+    return np.minimum(found * beyond, found.clip(min=2))  # unrelated curves differ by 2 variances
+
+
+def _neighbours(model: Model, table: dict[str, Any]) -> list[Model]:
+    """The model with its parameters moved by a standard error, in each direction."""
+    values, low, high, *_ = unknowns(model)
+    found = []
+    for move in table.get("moves", []):
+        vector = values.copy()
+        vector[table["places"]] += move
+        found.append(model.with_vector(vector.clip(low, high)))
+    return found
+
+
+def _restarted(model: Model, data: Trajectories, noise: np.ndarray) -> Tensor:
+    """Forecasts from histories with fresh noise, along a first axis."""
+    copies = max(2, min(RESAMPLES, 2**23 // data.states.numel()))
+    fresh = np.random.default_rng(0).standard_normal((copies, *data.states.shape)) * noise
+    many = data.take(torch.arange(len(data)).repeat(copies))
+    noisy = replace(many, states=many.states + torch.from_numpy(fresh).flatten(0, 1))
+    return forecast(model, noisy).unflatten(0, (copies, -1))

@@ -1,4 +1,4 @@
-"""Pictures of prediction against truth, and of the loss profile over the order."""
+"""Pictures of prediction against truth, of a fit's residuals, and of the profile of an order."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,15 +7,20 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.atomic import replacing
-from datamodules.trajectories import Trajectories
+from datamodules.trajectories import Trajectories, evenly
+from lightning_modules.fitting.metrics import scored_errors
+from lightning_modules.fitting.noise import correlation
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+DIAGNOSIS = "fit/diagnosis"
 FORMATS = (".png", ".pdf", ".svg")
 MOST_TRAJECTORIES = 3
 MOST_STATES = 4
 MOST_POINTS = 2000
+MOST_LAGS = 40
 
 
 def _figure(rows: int, columns: int, width: float, height: float) -> tuple["Figure", np.ndarray]:
@@ -41,47 +46,107 @@ def comparison(data: Trajectories, predicted: Tensor, band: Tensor | None = None
 
 
 def _curves(data: Trajectories, predicted: Tensor, band: Tensor | None) -> "Figure":
-    count, states = min(len(data), MOST_TRAJECTORIES), data.names.states[:MOST_STATES]
+    count = min(len(data), MOST_TRAJECTORIES)
+    states = data.names.states[:MOST_STATES]
     figure, axes = _figure(len(states), count, 4.2 if count > 1 else 8.0, 2.2)
-    for column in range(count):
-        length, context = int(data.lengths[column]), int(data.context[column])
-        shown = slice(
-            max(0, 2 * context - length - 50), length, 1 + (length - context) // MOST_POINTS
-        )
-        times = data.times[column, shown].cpu().numpy()
-        steps = np.diff(times)
-        for row, name in enumerate(states):
-            panel = axes[row, column]
-            truth, model = (x[column, shown, row].cpu().numpy() for x in (data.states, predicted))
-            panel.plot(times, truth, ".", color="0.45", markersize=4, label="data")
-            if np.isfinite(truth).sum() * 2 > len(truth) and np.nanmax(truth) > np.nanmin(truth):
-                margin = 0.5 * (np.nanmax(truth) - np.nanmin(truth))
-                model = np.where(np.abs(model - np.nanmean(truth)) < 4 * margin, model, np.nan)
-            panel.plot(times, model, color="C3", linewidth=1.2, label="prediction")
-            if band is not None:
-                width = band[column, shown, row].numpy()
-                panel.fill_between(
-                    times, model - width, model + width, color="C3", alpha=0.2, lw=0, label="band"
-                )
-            if context > 1:
-                panel.axvspan(
-                    times[0], float(data.times[column, context - 1]), color="0.92", label="history"
-                )
-            if len(steps) > 1 and steps[-1] > 100 * steps[0] > 0 and (np.diff(steps) > 0).all():
-                panel.set_xscale("log")
-            panel.set(
-                ylabel=_plain(name) if column == 0 else "",
-                xlabel="time" if row == len(states) - 1 else "",
-            )
-    figure.legend(
-        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
-    )
+    for (state, row), panel in np.ndenumerate(axes):
+        length = int(data.lengths[row])
+        context = int(data.context[row])
+        first = max(0, 2 * context - length - 50)
+        shown = slice(first, length, 1 + (length - context) // MOST_POINTS)
+        times = data.times[row, shown].numpy()
+        truth = data.states[row, shown, state].numpy()
+        model = _curve(panel, times, truth, predicted[row, shown, state].numpy())
+        if band is not None:
+            width = band[row, shown, state].numpy()
+            ends = model - width, model + width
+            panel.fill_between(times, *ends, color="C3", alpha=0.2, lw=0, label="band")
+        if context > 1:
+            end = float(data.times[row, context - 1])
+            panel.axvspan(times[0], end, color="0.92", label="history")
+        panel.set_ylabel(_plain(states[state]) if row == 0 else "")
+        panel.set_xlabel("time" if state == len(states) - 1 else "")
+    _legend(figure, axes[0, 0])
     return figure
+
+
+def _curve(panel: "Axes", times: np.ndarray, truth: np.ndarray, model: np.ndarray) -> np.ndarray:
+    """Gives the part of the model that is near enough to be drawn."""
+    panel.plot(times, truth, ".", color="0.45", markersize=4, label="data")
+    if np.isfinite(truth).sum() * 2 > len(truth) and np.nanmax(truth) > np.nanmin(truth):
+        reach = 2 * (np.nanmax(truth) - np.nanmin(truth))
+        model = np.where(np.abs(model - np.nanmean(truth)) < reach, model, np.nan)
+    panel.plot(times, model, color="C3", linewidth=1.2, label="prediction")
+    steps = np.diff(times)
+    if len(steps) > 1 and steps[-1] > 100 * steps[0] > 0 and (np.diff(steps) > 0).all():
+        panel.set_xscale("log")
+    return model
+
+
+def _legend(figure: "Figure", *panels: "Axes") -> None:
+    entries = {}
+    for panel in panels:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=8, frameon=False)
+
+
+def diagnosis(data: Trajectories, predicted: Tensor, held_out: Tensor | None) -> "Figure":
+    """A fit over its data, its residuals, and their correlation with their past and the controls'."""
+    if data.grid:
+        return _fields(data, predicted)
+    states = data.names.states[:MOST_STATES]
+    figure, axes = _figure(len(states), 4 if data.names.controls else 3, 4.0, 2.6)
+    errors, seen = scored_errors(predicted.numpy(), data)
+    seen &= np.isfinite(errors)
+    residuals = np.where(seen, -errors, np.nan)
+    controls = data.control(data.times).numpy()
+    for state, (name, panels) in enumerate(zip(states, axes, strict=True)):
+        for row in evenly(len(data), MOST_TRAJECTORIES).tolist():
+            length = int(data.lengths[row])
+            shown = slice(0, length, 1 + length // MOST_POINTS)
+            times = data.times[row, shown].numpy()
+            truth = data.states[row, shown, state].numpy()
+            _curve(panels[0], times, truth, predicted[row, shown, state].numpy())
+            panels[1].plot(times, residuals[row, shown, state], ".", color="0.45", markersize=3)
+            for panel in panels[:2] if held_out is not None else ():
+                where = held_out[row, shown].numpy()
+                style = {"color": "C0", "alpha": 0.12, "lw": 0, "label": "held out"}
+                panel.fill_between(
+                    times, 0, 1, where, transform=panel.get_xaxis_transform(), **style
+                )
+        panels[1].set_xscale(panels[0].get_xscale())
+        panels[1].axhline(0, color="C3", linewidth=0.8)
+        panels[0].set_ylabel(_plain(name))
+        own = residuals[..., state]
+        _correlations(panels[2], own, {"": own})
+        for panel in panels[3:]:
+            columns = np.moveaxis(controls, -1, 0)
+            _correlations(panel, own, dict(zip(data.names.controls, columns, strict=True)))
+    titles = ("Free run", "Data less free run", "Autocorrelation", "Correlation with past controls")
+    for column, panel in enumerate(axes[0]):
+        panel.set_title(titles[column], fontsize="medium")
+        axes[-1, column].set_xlabel("time" if column < 2 else "lag, in samples")
+    _legend(figure, axes[0, 0], axes[0, -1])
+    return figure
+
+
+def _correlations(panel: "Axes", residuals: np.ndarray, signals: dict[str, np.ndarray]) -> None:
+    """The shaded band holds 95 % of the correlations that white residuals would have."""
+    count = max(1, np.isfinite(residuals).sum())
+    lags = max(1, min(MOST_LAGS, residuals.shape[1] // 3))
+    for name, signal in signals.items():
+        centred = signal - signal.mean() if name else signal
+        found = correlation(residuals, centred, lags)
+        panel.plot(found, ".-", markersize=4, linewidth=1, label=_plain(name))
+    panel.axhspan(-2 / count**0.5, 2 / count**0.5, color="0.85", label="white noise")
+    panel.set_ylim(-1.05, 1.05)
 
 
 def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
     """Space against time in one dimension. In more, a slice through the last snapshot."""
-    states, length = data.names.states[:MOST_STATES], int(data.lengths[0])
+    states = data.names.states[:MOST_STATES]
+    length = int(data.lengths[0])
     checked = bool(data.states[0, length - 1].isfinite().any())
     figure, axes = _figure(len(states), 3 if checked else 1, 4.2 if checked else 6.0, 2.8)
     space = [_plain(name) for name in data.names.space]

@@ -1,8 +1,8 @@
-"""What `test` and `predict` write, and their notes on it."""
+"""What the commands write."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,10 @@ from datamodules.file import FileData
 from datamodules.readers.writing import write
 from datamodules.trajectories import Trajectories
 
-# A prediction counts as outside the fitted range from this share of that range beyond it.
-RANGE_MARGIN = 0.1
 
-
-def write_metrics(values: dict[str, float], path: Path) -> None:
+def write_json(values: dict[str, Any], path: Path) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(values, indent=2) + "\n")
+        temporary.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
 def write_predictions(
@@ -66,28 +63,9 @@ def _ahead(data: Trajectories) -> Tensor:
     return (data.index >= data.context[:, None]) & (data.index < data.lengths[:, None])
 
 
-def beyond_range(
-    ranges: Sequence[Sequence[float]], data: Trajectories, predicted: Tensor
-) -> list[str]:
-    """A note for each state that goes well outside the values that the model was fitted on."""
-    notes = []
-    for state, (low, high) in enumerate(zip(*ranges, strict=True)):
-        margin, values = RANGE_MARGIN * (high - low), predicted[..., state]
-        outside = (
-            ((values < low - margin) | (values > high + margin)).view(*data.times.shape, -1).any(-1)
-        )
-        for row, sample in torch.nonzero(outside & _ahead(data))[:1].tolist():
-            notes.append(
-                f"Note: {data.names.states[state]!r} leaves the range that the model was fitted on "
-                f"({low:.4g} to {high:.4g}), first in trajectory {row + 1} at its row {sample + 1}."
-            )
-    return notes
-
-
 def refuse_diverged(data: Trajectories, predicted: Tensor) -> None:
-    for row, sample in torch.nonzero(predicted.isnan().flatten(2).any(-1) & _ahead(data))[
-        :1
-    ].tolist():
+    lost = predicted.isnan().flatten(2).any(-1) & _ahead(data)
+    for row, sample in torch.nonzero(lost)[:1].tolist():
         raise InputError(
             f"trajectory {row + 1} diverges at its row {sample + 1}; "
             "its cells are empty from there on"

@@ -4,49 +4,46 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_modules.fields.system import Model
-from lightning_modules.fitting.judge import Score
 from lightning_modules.fitting.study import Structure
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.reporting import equations
+from lightning_modules.reporting.report import digits_of
 
-# An interval wider than this says that the data do not determine the order.
-UNDETERMINED = 0.1
-
-
-def order_labels(model: Model, stem: str, joint: str = "/") -> list[str]:
-    system = model.system
-    return [stem + joint + name for name in system.states] if len(system.orders) > 1 else [stem]
+# Parameters whose intervals are printed. The report has all.
+MOST_LISTED = 30
 
 
-def of_stages(record: Sequence[tuple[str, float, bool]], best: Score) -> list[str]:
-    lines = ["Stages, with their validation error as a share of the variance:"]
-    lines += [
+def of_stages(record: Sequence[tuple[str, float, bool]]) -> list[str]:
+    lines = [
         f"  {name:<34} {error:9.2e}{'' if kept else '  (not kept)'}" for name, error, kept in record
     ]
-    lines.append(f"Validation error: {best.error:.3g} of the variance.")
-    if best.diverged:
-        lines.append(f"Warning: {100 * best.diverged:.2g} % of the validation roll-outs diverge.")
-    return lines
+    return ["Stages, with their validation error as a share of the variance:", *lines] * bool(lines)
+
+
+def of_equations(model: Model, facts: Mapping[str, Any]) -> list[str]:
+    """With each number to the digits that it earns."""
+    return equations.lines(model, facts.get("digits", equations.DIGITS))
 
 
 def of_model(model: Model, structure: Structure, facts: Mapping[str, Any]) -> list[str]:
-    system, lines = model.system, equations.lines(model)
+    system = model.system
+    lines = of_equations(model, facts)
     if any("γ[" in line for line in lines):
         lines.append("γ[s] is the stream function: Δγ = −s.")
+    lines += _of_parameters(facts.get("report", {}).get("parameters", {}))
     if "cutoffs" in facts:
-        each = ", ".join(
-            f"{k} for {name}" for k, name in zip(facts["cutoffs"], system.measured, strict=True)
-        )
+        pairs = zip(facts["cutoffs"], system.measured, strict=True)
+        each = ", ".join(f"{cutoff} for {name}" for cutoff, name in pairs)
         lines.append(
             f"Cutoff K in time: {each}, of N = {facts['samples']} samples (--model.cutoff)."
         )
     if system.domain:
-        band, modes = [*system.domain.band], [*system.domain.modes]
-        lines.append(f"Modes in space that the data excite: {band}; in roll-outs: {modes}.")
-    if structure.angles:
         lines.append(
-            f"Angles: {', '.join(system.states[k] for k in structure.angles)} (--model.angles)."
+            f"Modes in space that the data excite: {[*system.domain.band]}; "
+            f"in roll-outs: {[*system.domain.modes]}."
         )
+    if angles := [system.states[k] for k in structure.angles if k < len(system.states)]:
+        lines.append(f"Angles: {', '.join(angles)} (--model.angles).")
     if structure.hidden:
         lines.append(
             f"Hidden states: {structure.hidden} time derivative(s) of each state (--model.hidden)."
@@ -54,29 +51,35 @@ def of_model(model: Model, structure: Structure, facts: Mapping[str, Any]) -> li
     if system.degree != INTERPOLATIONS["cubic"]:
         name = next(name for name, k in INTERPOLATIONS.items() if k == system.degree)
         lines.append(f"Controls between samples: {name} (--model.interpolation).")
-    lines += _of_orders(model, facts) if system.orders else []
-    return [*lines, f"Network's share of the rate: {100 * facts['network_share']:.3g} %"]
+    if "lines" not in facts and "alpha" in facts:
+        lines.append(f"α = {facts['alpha']:.4f}.")
+    if facts.get("network_share"):
+        lines.append(f"Network's share of the rate: {100 * facts['network_share']:.3g} %")
+    return [*lines, *facts.get("lines", [])]
 
 
-def _of_orders(model: Model, facts: Mapping[str, Any]) -> list[str]:
-    lines, keys = [], (order_labels(model, stem) for stem in ("alpha", "alpha_low", "alpha_high"))
-    for symbol, *own in zip(order_labels(model, "α", " of "), *keys, strict=True):
-        alpha, low, high = (facts[key] for key in own)
-        if not facts["interval"]:
-            lines.append(f"{symbol} = {alpha:.4f}. No interval was sought for it.")
-            continue
-        lines.append(f"{symbol} = {alpha:.4f}, with the 95 % interval [{low:.4f}, {high:.4f}].")
-        if high - low > UNDETERMINED:
-            lines.append(
-                f"The data do not determine {symbol}: each order in the interval has a field that "
-                "fits. More initial states would narrow it."
-            )
-        elif high == 1:
-            lines.append(
-                "The data show no memory: an ordinary differential equation fits them as well."
-            )
-    if facts["lone_curve"] and facts["interval"]:
-        lines.append(
-            "This α assumes the simplest field that fits, since one curve can suit almost any order."
+def _of_parameters(parameters: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    lines = []
+    width = max(map(len, parameters), default=0)
+    for label, found in [*parameters.items()][:MOST_LISTED]:
+        digits = digits_of(found)
+        value, low, high = (
+            "?" if found[key] is None else f"{float(f'{found[key]:.{digits}g}'):.10g}"
+            for key in ("value", "low", "high")
         )
-    return lines
+        lines.append(f"    {label:<{width}}  {value:>11}  [{low}, {high}]")
+    if len(parameters) > MOST_LISTED:
+        lines.append(f"    and {len(parameters) - MOST_LISTED} more; see fit --output")
+    return ["Parameters, with 95 % intervals:", *lines] * bool(lines)
+
+
+def of_report(report: Mapping[str, Any]) -> list[str]:
+    baselines = report["baselines"]
+    each = ", ".join(f"{size:.3g} for {name}" for name, size in report["rmse"].items())
+    return [
+        *(f"Note: {note}" for note in report["notes"]),
+        f"Held-out error: {report['error']:.3g} of the variance. The mean has "
+        f"{baselines['mean']:.3g}, and the best linear model {baselines['linear']:.3g}.",
+        f"Its RMS in the data's units: {each}.",
+        f"Verdict: {report['verdict']}. {report['reason']}",
+    ]

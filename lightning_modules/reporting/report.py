@@ -1,0 +1,238 @@
+"""What is found out about a delivered model: its report, and what its bands and notes need."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.series import Series, deviation
+from datamodules.trajectories import Trajectories
+from lightning_modules.fields.evaluator import Evaluator
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.noise import MOST_SAMPLES
+from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.study import Study
+from lightning_modules.flows.driving import drive
+from lightning_modules.reporting import bands, checks, equations, figures, remarks
+from lightning_modules.reporting.checks import Runs
+from lightning_modules.reporting.intervals import Uncertainty, earned_digits, uncertainty
+from lightning_modules.reporting.ranges import fitted_ranges
+from lightning_modules.reporting.verdict import BETTER, GOOD, Evidence, verdict
+from lightning_modules.structure.linear import best_linear
+from lightning_modules.structure.terms import linear_by_matching
+from lightning_modules.thresholds import TINY
+
+# Enough for the report's equations to give the same forecasts when they are read back.
+ALL_DIGITS = 12
+
+
+class Assessment(NamedTuple):
+    """`facts` are plain, for a checkpoint. `figures` draw when they are called."""
+
+    facts: dict[str, Any]
+    figures: dict[str, Any]
+
+
+def needed_history(study: Study, model: Model) -> int:
+    """The samples that a forecast starts from, where the user has named none."""
+    system = model.system
+    unseen = (system.hides_states or not system.measures_states) and not system.starts
+    if unseen and isinstance(study, OrdinaryStudy):
+        return max(study.history, study.structure.history)
+    return study.structure.history
+
+
+def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]) -> Assessment:
+    """Args:
+    study: Of the fit.
+    model: The delivered one.
+    unfitted: The one that stood before the refit, and has not seen the held-out data.
+    given: The facts of this kind of model. Their notes, intervals and memory join the report.
+    """
+    whole = study.observed(whole=True)
+    values = checks.values_of(whole)
+    spread = np.nanstd(values, 0)
+    spread = np.where(
+        spread > 1e-12 * abs(np.nanmean(values, 0)), spread, model.system.output_spread
+    )
+    history = needed_history(study, model)
+    own = Runs.of(study, model, checks.own_runs(study, model, history), spread)
+    held = Runs.of(study, unfitted, checks.held_out_runs(study, unfitted, history), spread)
+    notes = [*given.get("notes", [])]
+    horizon = checks.horizon(study, model, own.data) if held.error() > GOOD / 3 else None
+    if horizon:
+        held = Runs.of(study, unfitted, checks.within(study, model, held.data, horizon), spread)
+        notes.append(
+            "Small changes of the start grow, as in chaos, so the errors are those of forecasts "
+            f"up to {horizon * _step(own.data):.3g} ahead."
+        )
+    short = study.where(window=horizon) if horizon and horizon < study.structure.window else study
+    fit = short.whole_fit(model) if not own.blown_up() == 1 else None
+    doubt = uncertainty(study, model, fit)
+    parameters = _parameters(model, doubt, given)
+    error = held.error()
+    baselines = _baselines(study, model, held)
+    evidence = Evidence(
+        error,
+        baselines["mean"],
+        error if horizon else own.error(),
+        _noise(whole, spread),
+        own.blown_up(),
+        _doubt(study, model),
+    )
+    word, reason = verdict(evidence)
+    notes += _notes(study, model, parameters, evidence, baselines["linear"])
+    notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
+    sizes = np.sqrt(held.by_state()) * spread
+    report = {
+        "verdict": word,
+        "reason": reason,
+        "error": error,
+        "baselines": baselines,
+        "rmse": dict(zip(model.system.measured, sizes.tolist(), strict=True)),
+        "equations": equations.lines(model, ALL_DIGITS),
+        "parameters": parameters,
+        "notes": notes,
+    }
+    unseen = _unseen(study, model, unfitted, held)
+    facts = {
+        "report": report | {key: given[key] for key in ("memory",) if key in given},
+        "digits": _digits(model, parameters),
+        "errors": bands.calibrate(own, unseen, study.growth, doubt, model),
+        "network_share": network_share(model, study),
+        **fitted_ranges(whole, model, study.structure.angles),
+    }
+    shown = held if horizon else own
+    marked = study.source.splits.held_out if shown is own and checks.runs_whole(model) else None
+    draw = partial(figures.diagnosis, shown.data, shown.predicted, marked)
+    return Assessment(facts, {figures.DIAGNOSIS: draw})
+
+
+def _step(data: Trajectories) -> float:
+    return float(((data.times[:, -1] - data.times[:, 0]) / (data.lengths - 1)).median())
+
+
+def _unseen(study: Study, model: Model, unfitted: Model, held: Runs) -> np.ndarray:
+    """For each state, the variance that a model has more on data that it was not fitted to."""
+    if model is unfitted:
+        return np.zeros(len(held.spread))
+    seen = Runs.of(study, model, held.data, held.spread)
+    return (held.by_state() - seen.by_state()).clip(min=0)
+
+
+def _noise(data: Trajectories, spread: np.ndarray) -> float:
+    """The noise's share of the variance, or more where the samples are far apart."""
+    if data.grid:
+        return 0.0
+    if data.times.numel() > MOST_SAMPLES:
+        data = data.windows(MOST_SAMPLES // 8, 1, 8 * -(-MOST_SAMPLES // 8 // data.times.shape[1]))
+    shares = []
+    for state, size in enumerate(spread):
+        roughness = Series.of(data, state).roughness()
+        roughness = roughness[np.isfinite(roughness)]
+        # The median ignores transients, and the mean does justice to noise that grows.
+        rms = math.sqrt(np.square(roughness).sum() / max(1, len(roughness)))
+        shares.append((min(rms, 2 * deviation(roughness)) / size) ** 2)
+    return float(np.mean(shares))
+
+
+def _baselines(study: Study, model: Model, held: Runs) -> dict[str, Any]:
+    """The errors of the training data's mean and of the best linear model, on the same runs."""
+    centre = torch.from_numpy(np.nanmean(checks.values_of(study.observed()), 0))
+    mean = held._replace(predicted=centre.expand_as(held.predicted)).error()
+    if isinstance(study, OrdinaryStudy) and model.system.domain:
+        linear = linear_by_matching(study)
+    else:
+        linear = best_linear(study, latent=model.system.hides_states and held.error() > TINY).model
+    return {"mean": mean, "linear": Runs.of(study, linear, held.data, held.spread).error()}
+
+
+def _doubt(study: Study, model: Model) -> str:
+    whole = study.observed(whole=True)
+    if model.networks and len(whole) == 1 and not (model.system.controls or whole.grid):
+        return "A network follows this one curve, which says little about other starts."
+    return ""
+
+
+def _notes(
+    study: Study,
+    model: Model,
+    parameters: Mapping[str, Any],
+    evidence: Evidence,
+    linear: float,
+) -> list[str]:
+    notes = []
+    splits = study.source.splits
+    if splits.validation is splits.train:
+        notes.append("No data were held out, so the error is that on the training data.")
+    if study.growth and study.options["loss"] == "squared":
+        grown = zip(model.system.measured, study.growth.power, strict=True)
+        names = ", ".join(repr(name) for name, power in grown if power)
+        notes.append(f"The noise of {names} grows with the signal, and was weighed for.")
+    if linear < BETTER**3 * evidence.error and evidence.error > TINY:
+        notes.append("A linear model predicts better; see --model.field linear.")
+    if model.networks and parameters:
+        notes.append("The intervals take the network as given, which could stand in for any term.")
+    notes += remarks.undetermined(parameters) if parameters else []
+    notes += remarks.alike_terms(study, model, parameters)
+    return notes + remarks.unused_controls(study, model)
+
+
+def _parameters(
+    model: Model, doubt: Uncertainty | None, given: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """In the user's units. An end that the data do not give is None."""
+    table = np.tile(model.parameters.vector, (3, 1))
+    table[1:] = math.nan
+    if doubt:
+        table[1:, doubt.places] = doubt.low, doubt.high
+    columns = zip(equations.labels(model), (table * equations.factors(model)).T, strict=True)
+    found = {label: column for label, column in columns if label} | given.get("intervals", {})
+    return {
+        label: {
+            key: float(number) if number is not None and math.isfinite(number) else None
+            for key, number in zip(("value", "low", "high"), numbers, strict=True)
+        }
+        | given.get("parameters", {}).get(label, {})
+        for label, numbers in found.items()
+    }
+
+
+def _digits(model: Model, parameters: Mapping[str, Any]) -> list[int]:
+    """For each entry of the model's vector."""
+    return [digits_of(parameters.get(label or "")) for label in equations.labels(model)]
+
+
+def digits_of(parameter: Mapping[str, Any] | None) -> int:
+    if parameter is None or parameter["low"] is None or parameter["high"] is None:
+        return equations.DIGITS
+    return earned_digits(parameter["value"], parameter["low"], parameter["high"], equations.DIGITS)
+
+
+def network_share(model: Model, study: Study) -> float:
+    """The network's RMS over the sum of the two parts', for the rate where it is largest."""
+    if not model.networks:
+        return 0.0
+    silent = tuple(n._replace(gain=(0.0,) * len(n.gain)) for n in model.system.networks)
+    inputs = study.library.probe
+    plain = model.where(outputs=model.system.inputs[: len(model.system.outputs)])
+    if model.system.inputs != study.library.blank.system.inputs:
+        inputs = _visited(study.whole_fit(model))
+        plain = model
+    both, rest = (Evaluator(each).rates(inputs) for each in (plain, plain.where(networks=silent)))
+    network = torch.linalg.norm(both - rest, dim=0)
+    return float((network / (network + rest.norm(dim=0)).clamp(min=1e-300)).max())
+
+
+def _visited(fit: Fit | None) -> Tensor:
+    """A table of the inputs along a fit's runs, for a model with states that are not measured."""
+    assert fit is not None
+    flow = fit.residual.flow
+    columns = [flow.solve(fit.model, fit.starts), drive(fit.model, flow)]
+    table = torch.from_numpy(np.concatenate(columns, -1)).flatten(0, -2)
+    return table[table.isfinite().all(1)]
