@@ -149,7 +149,7 @@ def limits(series: Series, driven: bool) -> list[float]:
 
 
 def _runs_into(series: Series, edges: np.ndarray, way: int, least: float) -> bool:
-    """Twice as far from a plateau, a line is twice as far off, and a soft landing 4 times or more."""
+    """Twice as far from a plateau, a line is twice as far off, and a soft landing four times."""
     reaches = way * np.array([2, 4, 8, 16, 32, 64])[:, None]
     first, end = series.span(series.rows[edges])
     inside = (edges + 2 * reaches >= first) & (edges + 2 * reaches < end)

@@ -221,7 +221,7 @@ class Commands(LightningCLI):
             print(text)
 
     def _withheld(self) -> bool:
-        """Whether the model has failed, in a fit that was free to do its best or that lost all runs."""
+        """Whether the model has lost all of its runs, or has failed in a fit with no cap."""
         trainer = self.trainer
         capped = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
         capped |= not self.model.schedule.finished or not self.model.hparams["finish"]

@@ -43,6 +43,8 @@ RUN_UPS = (0.0, 0.5, 1.0)
 REGRESSION_ROWS = 2**16
 # For the parameters' intervals: the samples in a window, and the entries of the Jacobian.
 LONGEST_WINDOW, MOST_SENSITIVITIES = 640, 2**23
+# Windows are this many times longer where fitted hidden starts would absorb slow modes.
+LATENT_STRETCH = 4
 # Their samples in all: as many as a fit takes, or few where it is exact or has a dear network.
 MANY_SAMPLES, FEW_SAMPLES = 2**17, 2**13
 
@@ -264,7 +266,8 @@ class OrdinaryStudy(Study):
         exact = self.validated(model)[0].error < TINY
         samples = min(samples, FEW_SAMPLES if exact or model.networks else MANY_SAMPLES)
         window = self.structure.window
-        length = window if window < Structure().window else LONGEST_WINDOW
+        length = LONGEST_WINDOW * (LATENT_STRETCH if system.hides_states else 1)
+        length = window if window < Structure().window else length
         fit = self.shooting(model, length, samples, whole=True)
         weights = self.weights(model, fit.residual.truth)  # with no start anchored
         return replace(fit, residual=replace(fit.residual, weights=weights))

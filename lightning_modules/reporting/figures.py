@@ -92,7 +92,7 @@ def _legend(figure: "Figure", *panels: "Axes") -> None:
 
 
 def diagnosis(data: Trajectories, predicted: Tensor, held_out: Tensor | None) -> "Figure":
-    """A fit over its data, its residuals, and their correlation with their past and the controls'."""
+    """A fit over its data, its residuals, and their correlation with themselves and controls."""
     if data.grid:
         return _fields(data, predicted)
     states = data.names.states[:MOST_STATES]

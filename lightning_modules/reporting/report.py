@@ -72,7 +72,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
             f"up to {horizon * _step(own.data):.3g} ahead."
         )
     short = study.where(window=horizon) if horizon and horizon < study.structure.window else study
-    fit = short.whole_fit(model) if not own.blown_up() == 1 else None
+    fit = short.whole_fit(model) if own.blown_up() < 1 else None
     doubt = uncertainty(study, model, fit)
     parameters = _parameters(model, doubt, given)
     error = held.error()
@@ -104,7 +104,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         "report": report | {key: given[key] for key in ("memory",) if key in given},
         "digits": _digits(model, parameters),
         "errors": bands.calibrate(own, unseen, study.growth, doubt, model),
-        "network_share": network_share(model, study),
+        "network_share": network_share(model, study, fit),
         **fitted_ranges(whole, model, study.structure.angles),
     }
     shown = held if horizon else own
@@ -214,7 +214,7 @@ def digits_of(parameter: Mapping[str, Any] | None) -> int:
     return earned_digits(parameter["value"], parameter["low"], parameter["high"], equations.DIGITS)
 
 
-def network_share(model: Model, study: Study) -> float:
+def network_share(model: Model, study: Study, fit: Fit | None) -> float:
     """The network's RMS over the sum of the two parts', for the rate where it is largest."""
     if not model.networks:
         return 0.0
@@ -222,16 +222,17 @@ def network_share(model: Model, study: Study) -> float:
     inputs = study.library.probe
     plain = model.where(outputs=model.system.inputs[: len(model.system.outputs)])
     if model.system.inputs != study.library.blank.system.inputs:
-        inputs = _visited(study.whole_fit(model))
+        if fit is None:
+            return 0.0
+        inputs = _visited(fit)
         plain = model
     both, rest = (Evaluator(each).rates(inputs) for each in (plain, plain.where(networks=silent)))
     network = torch.linalg.norm(both - rest, dim=0)
     return float((network / (network + rest.norm(dim=0)).clamp(min=1e-300)).max())
 
 
-def _visited(fit: Fit | None) -> Tensor:
+def _visited(fit: Fit) -> Tensor:
     """A table of the inputs along a fit's runs, for a model with states that are not measured."""
-    assert fit is not None
     flow = fit.residual.flow
     columns = [flow.solve(fit.model, fit.starts), drive(fit.model, flow)]
     table = torch.from_numpy(np.concatenate(columns, -1)).flatten(0, -2)
