@@ -83,3 +83,8 @@ def of_report(report: Mapping[str, Any]) -> list[str]:
         f"Its RMS in the data's units: {each}.",
         f"Verdict: {report['verdict']}. {report['reason']}",
     ]
+
+
+def order_labels(model: Model, stem: str, joint: str = "/") -> list[str]:
+    system = model.system
+    return [stem + joint + name for name in system.states] if len(system.orders) > 1 else [stem]
