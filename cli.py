@@ -27,10 +27,11 @@ fieldfit learns the differential equation behind sampled trajectories, and simul
 usage:
   fieldfit list
   fieldfit fit      --config NAME_OR_YAML [--config ...] [--data.* --model.* --trainer.*]
+                    [--output report.json] [--plot P.png]
   fieldfit validate --ckpt_path C [--data.path FILE] [--output metrics.json]
   fieldfit test     --ckpt_path C [--data.path FILE] [--output metrics.json] [--plot P.png]
   fieldfit predict  --ckpt_path C --data.path FILE --output FILLED [--horizon T] [--plot P.png]
-  fieldfit export   --ckpt_path C --output field.onnx|field.pt2
+  fieldfit export   --ckpt_path C --output model.py|field.onnx|field.pt2
 
 your own file:
   fieldfit fit --config fnode/file --data.path runs.csv \\
@@ -161,7 +162,7 @@ class ExportParser(argparse.ArgumentParser):
 def export(args: Sequence[str]) -> None:
     parser = ExportParser(prog="fieldfit export", description="Write the field for other programs.")
     parser.add_argument("--ckpt_path", required=True, help="The best.ckpt that fit has named.")
-    parser.add_argument("--output", required=True, help="An .onnx or .pt2 file.")
+    parser.add_argument("--output", required=True, help="A .py, .onnx or .pt2 file.")
     parser.add_argument("--model.field", dest="field", help="Your own class, if the model has one.")
     options = parser.parse_args(args)
     import_models()

@@ -50,7 +50,7 @@ def _suspects(series: Series, least: float) -> tuple[np.ndarray, np.ndarray]:
     return kept, roughness
 
 
-@np.errstate(invalid="ignore")
+@np.errstate(all="ignore")
 def spikes(series: Series) -> np.ndarray:
     """The places of samples that leave the course of their neighbours, which then goes on."""
     extent = float(np.ptp(np.quantile(series.values, [0.02, 0.98])))

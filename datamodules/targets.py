@@ -56,13 +56,23 @@ def smoothed(data: Trajectories, derivative: Derivative) -> tuple[Tensor, Tensor
         None if derivative.hidden else data.control.with_degree(derivative.degree).jumps(data.times)
     )
     first = smooth(y, data.times, kinks, cutoff=derivative.cutoff, scheme=derivative.scheme)
-    chain, trust = [first.values, first.rates], first.trust
+    chain = [first.values, first.rates]
+    trust = first.trust.nan_to_num() * _bracketed(y)
     for _ in range(derivative.hidden):
         further = smooth(chain[-1], data.times, cutoff=derivative.cutoff, scheme=derivative.scheme)
         chain.append(further.rates)
         trust = trust * further.trust
     states, rates = (torch.cat(part, -1).view(*shape[:-1], -1) for part in (chain[:-1], chain[1:]))
     return states, rates, trust.amin((2, 3)), torch.stack([first.band, first.error])
+
+
+def _bracketed(y: Tensor) -> Tensor | bool:
+    """Where a state has been seen at least twice, and on both sides. Other rates are guesses."""
+    seen = y[:, :, :1].isfinite()
+    if seen.all():
+        return True
+    so_far = seen.cumsum(1)
+    return (so_far > 0) & (seen | (so_far < so_far[:, -1:])) & (so_far[:, -1:] > 1)
 
 
 def _controls(data: Trajectories, derivative: Derivative, summary: Tensor) -> Tensor:

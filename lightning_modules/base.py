@@ -15,24 +15,25 @@ from datamodules.atomic import replacing
 from datamodules.cleaning import Findings
 from datamodules.errors import require
 from datamodules.file import FileData
-from lightning_modules import simulation
+from lightning_modules import notebook
 from lightning_modules.callbacks.pictures import Exhibits, Pictures
 from lightning_modules.callbacks.schedule import Schedule
-from lightning_modules.evaluation import Forecaster, decades
+from lightning_modules.evaluation import decades
 from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.plain import from_plain, to_plain
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.study import Structure, Study
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.reporting import summary
-from lightning_modules.reporting.report import assess, needed_history
+from lightning_modules.reporting.report import assess, needed_history, unassessed
 from lightning_modules.reporting.verdict import ADVICE
 from lightning_modules.stages.base import Stage, Standing
+from lightning_modules.using import Usable
 
 FORMAT = 2
 
 
-class FieldModel(Forecaster):
+class FieldModel(Usable):
     fractional: ClassVar[bool] = False
 
     def __init__(self, augmenting: bool = False) -> None:
@@ -91,8 +92,7 @@ class FieldModel(Forecaster):
     @property
     def report(self) -> dict[str, Any]:
         """The verdict, the held-out error, the equations, their intervals, and notes."""
-        require("report" in self.facts, "only a finished fit of this release has a report")
-        return deepcopy(self.facts["report"])
+        return deepcopy(self.facts.get("report")) or unassessed(self.fitted)
 
     @property
     def complaint(self) -> str:
@@ -107,20 +107,8 @@ class FieldModel(Forecaster):
         lines += summary.of_report(self.report) if "report" in self.facts else []
         return "\n".join(lines)
 
-    def simulate(self, y0: Any, t: Any, controls: Any = None, *, history: Any = None) -> Any:
-        """The trajectory from `y0` at the times `t`, shaped (len(t), *y0.shape).
-
-        Tensors give a tensor, and anything else a NumPy array, in the units of the training data.
-
-        Args:
-            y0: The state at `t[0]`, as ([batch,] *grid, states). None, if there is a `history`.
-            t: Increasing times. A fractional system's memory starts at the first.
-            controls: Their samples at `t`, as (len(t), [batch,] *grid, controls), or constants,
-                or a function of one time, which is a tensor if the states are and else a float.
-            history: The states at the first times of `t`, as (n, [batch,] *grid, states), from
-                which the start is estimated. It is needed where the model has hidden states.
-        """
-        return simulation.simulate(self, y0, t, controls, history)
+    def _repr_html_(self) -> str | None:
+        return notebook.html(type(self).__name__, self.report) if self.restored else None
 
     def save(self, path: str | Path) -> None:
         """Write a checkpoint, which `load` and the commands open as they do a `best.ckpt`."""

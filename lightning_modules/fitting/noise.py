@@ -14,6 +14,8 @@ from lightning_modules.thresholds import FEWEST_EFFECTIVE
 FEWEST_FOR_GROWTH, MOST_SAMPLES = 45, 2**14
 # The gain in χ² from which noise is taken to grow. Even noise reaches it once in a thousand times.
 GROWTH_EARNS = 11
+# Where noise is this share of the largest values, those are themselves its doing.
+MOSTLY_NOISE = 0.4
 # In units of the state's RMS. A lower floor would let the misfit at small values rule a fit.
 LOWEST_FLOOR = 0.1
 
@@ -131,6 +133,9 @@ def _growth(series: Series) -> tuple[float, float, float]:
         return even
     middles = np.array([np.median(sizes[places]) for places in bins])
     typical = math.sqrt(np.square(sizes).mean())
+
+    if noise[-1] > MOSTLY_NOISE * middles[-1]:
+        return even
 
     def misfit(floor: float, power: float) -> float:
         return float(np.var(np.log(noise) - power * np.log(np.hypot(floor, middles))))

@@ -270,4 +270,5 @@ class OrdinaryStudy(Study):
         length = window if window < Structure().window else length
         fit = self.shooting(model, length, samples, whole=True)
         weights = self.weights(model, fit.residual.truth)  # with no start anchored
-        return replace(fit, residual=replace(fit.residual, weights=weights))
+        residual = replace(fit.residual, weights=weights)
+        return Fit(residual, model, fitted_starts(residual, model, fit.starts, 4))

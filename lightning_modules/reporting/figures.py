@@ -91,8 +91,13 @@ def _legend(figure: "Figure", *panels: "Axes") -> None:
     figure.legend(entries.values(), entries, loc="outside upper center", ncols=8, frameon=False)
 
 
-def diagnosis(data: Trajectories, predicted: Tensor, held_out: Tensor | None) -> "Figure":
-    """A fit over its data, its residuals, and their correlation with themselves and controls."""
+def diagnosis(
+    data: Trajectories, predicted: Tensor, held_out: Tensor | None, short: bool
+) -> "Figure":
+    """A fit over its data, its residuals, and their correlation with themselves and controls.
+
+    More runs are drawn if they are `short` parts of a record.
+    """
     if data.grid:
         return _fields(data, predicted)
     states = data.names.states[:MOST_STATES]
@@ -102,7 +107,7 @@ def diagnosis(data: Trajectories, predicted: Tensor, held_out: Tensor | None) ->
     residuals = np.where(seen, -errors, np.nan)
     controls = data.control(data.times).numpy()
     for state, (name, panels) in enumerate(zip(states, axes, strict=True)):
-        for row in evenly(len(data), MOST_TRAJECTORIES).tolist():
+        for row in evenly(len(data), MOST_TRAJECTORIES * (8 if short else 1)).tolist():
             length = int(data.lengths[row])
             shown = slice(0, length, 1 + length // MOST_POINTS)
             times = data.times[row, shown].numpy()

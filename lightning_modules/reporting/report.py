@@ -16,7 +16,7 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.noise import MOST_SAMPLES
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.fitting.study import Study
+from lightning_modules.fitting.study import Structure, Study
 from lightning_modules.flows.driving import drive
 from lightning_modules.reporting import bands, checks, equations, figures, remarks
 from lightning_modules.reporting.checks import Runs
@@ -109,8 +109,20 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     }
     shown = held if horizon else own
     marked = study.source.splits.held_out if shown is own and checks.runs_whole(model) else None
-    draw = partial(figures.diagnosis, shown.data, shown.predicted, marked)
+    draw = partial(figures.diagnosis, shown.data, shown.predicted, marked, bool(horizon))
     return Assessment(facts, {figures.DIAGNOSIS: draw})
+
+
+def unassessed(model: Model) -> dict[str, Any]:
+    """The report of a model from an unfinished fit, or from an earlier release."""
+    return {
+        "verdict": None,
+        "error": None,
+        "baselines": {"mean": None, "linear": None},
+        "equations": equations.lines(model, ALL_DIGITS),
+        "parameters": _parameters(model, None, {}),
+        "notes": ["This model was saved without a report."],
+    }
 
 
 def _step(data: Trajectories) -> float:
@@ -148,8 +160,17 @@ def _baselines(study: Study, model: Model, held: Runs) -> dict[str, Any]:
     if isinstance(study, OrdinaryStudy) and model.system.domain:
         linear = linear_by_matching(study)
     else:
-        linear = best_linear(study, latent=model.system.hides_states and held.error() > TINY).model
+        latent = model.system.hides_states and held.error() > TINY
+        linear = best_linear(_without_memory(study), latent).model
     return {"mean": mean, "linear": Runs.of(study, linear, held.data, held.spread).error()}
+
+
+def _without_memory(study: Study) -> Study:
+    """An ODE's study of the same data, where this one is of a fractional system."""
+    if isinstance(study, OrdinaryStudy):
+        return study
+    options = {"field": "linear", "loss": study.options["loss"], "threshold": TINY}
+    return OrdinaryStudy(study.source, options, Structure(degree=study.structure.degree))
 
 
 def _doubt(study: Study, model: Model) -> str:
