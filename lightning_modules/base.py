@@ -26,7 +26,7 @@ from lightning_modules.fitting.study import Structure, Study
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.reporting import summary
 from lightning_modules.reporting.report import assess, needed_history, unassessed
-from lightning_modules.reporting.verdict import ADVICE
+from lightning_modules.reporting.verdict import ADVICE, WRITTEN_ADVICE
 from lightning_modules.stages.base import Stage, Standing
 from lightning_modules.using import Usable
 
@@ -98,7 +98,8 @@ class FieldModel(Usable):
     def complaint(self) -> str:
         """Why the fit has failed, and what to try. It is empty for any other."""
         report = self.facts.get("report", {})
-        return f"{report['reason']} {ADVICE}" if report.get("verdict") == "failed" else ""
+        advice = WRITTEN_ADVICE if self.fitted.system.statements else ADVICE
+        return f"{report['reason']} {advice}" if report.get("verdict") == "failed" else ""
 
     def summary(self) -> str:
         """The stages, the equation, the choices that were made, and the report."""

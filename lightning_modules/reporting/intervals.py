@@ -37,9 +37,10 @@ def uncertainty(study: Study, model: Model, fit: Fit | None) -> Uncertainty | No
     """`fit` is the study's whole fit of this model. Without one, a field's rates are matched."""
     places = np.flatnonzero(~model.parameters.among_free(*model.networks))
     plain = model.held(*(name for name in model.parameters.blocks if name not in model.networks))
+    classical = study.options["loss"] == "plain"
     with np.errstate(all="ignore"):
         if len(places) and fit is not None:
-            return _sandwich(plain, places, *_simulated(fit.of(plain)))
+            return _sandwich(plain, places, *_simulated(fit.of(plain), classical))
         if len(places) and isinstance(study, OrdinaryStudy) and model.system.domain:
             return _sandwich(plain, places, *_matched(study, plain))
     return None
@@ -56,19 +57,27 @@ def _matched(study: OrdinaryStudy, model: Model) -> tuple[Normal, np.ndarray, fl
     return normal, variance * normal.gram, variance, independent
 
 
-def _simulated(fit: Fit) -> tuple[Normal, np.ndarray, float, float]:
-    """The normal equations, JᵀCJ, the residuals' variance, and its degrees of freedom."""
+def _simulated(fit: Fit, classical: bool) -> tuple[Normal, np.ndarray, float, float]:
+    """The normal equations, JᵀCJ, the residuals' variance, and its degrees of freedom.
+
+    `classical` takes all residuals as independent and of one size, as published tables do.
+    """
     residual = fit.residual
     errors, slopes = residual.linearised(fit.model, fit.starts)
     count = len(fit.model.parameters.vector)
     normal = Normal.of(errors, slopes, slopes.shape[-1] - count)
     # With the starts eliminated, and without the rows of their prior.
     table = np.concatenate([slopes[..., :count], errors[..., None]], -1)
+    starts = np.count_nonzero(slopes[..., count:].any(1))  # written ones have no effect
     table -= slopes[..., count:] @ normal.local
     table = table[:, : residual.seen[0].size].reshape(*residual.seen.shape, -1)
     slopes = table[..., :-1]
     errors = table[..., -1] - slopes @ (_inverse(normal.gram)[0] @ normal.gradient)
-    fitted = (count + fit.starts.size) / fit.count  # the share of the samples that the fit uses up
+    fitted = (count + starts) / fit.count  # the share of the samples that the fit uses up
+    spare = max(1.0, fit.count * (1 - fitted))
+    variance = float(np.square(errors).sum() / spare)
+    if classical:
+        return normal, variance * normal.gram, variance, spare
     meat = np.zeros((count, count))
     freedom = []
     for state in range(errors.shape[-1]):
@@ -77,7 +86,6 @@ def _simulated(fit: Fit) -> tuple[Normal, np.ndarray, float, float]:
             own, left = _meat(slopes[:, :, state], errors[..., state], seen, fitted)
             meat += own
             freedom.append(left)
-    variance = float(np.square(errors).sum() / max(1.0, fit.count * (1 - fitted)))
     return normal, meat, variance, float(np.mean(freedom))
 
 

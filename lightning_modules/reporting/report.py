@@ -87,6 +87,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     )
     word, reason = verdict(evidence)
     notes += _notes(study, model, parameters, evidence, baselines["linear"])
+    notes += remarks.undetermined(parameters) if doubt else []
     notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
     sizes = np.sqrt(held.by_state()) * spread
     report = {
@@ -196,11 +197,10 @@ def _notes(
         names = ", ".join(repr(name) for name, power in grown if power)
         notes.append(f"The noise of {names} grows with the signal, and was weighed for.")
     if linear < BETTER**3 * evidence.error and evidence.error > TINY:
-        notes.append("A linear model predicts better; see --model.field linear.")
+        notes.append(f"A linear model predicts better, with an error of {linear:.2g}.")
     if model.networks and parameters:
         notes.append("The intervals take the network as given, which could stand in for any term.")
-    notes += remarks.undetermined(parameters) if parameters else []
-    notes += remarks.alike_terms(study, model, parameters)
+    notes += remarks.alike_terms(study, model, parameters) if model.system.terms else []
     return notes + remarks.unused_controls(study, model)
 
 

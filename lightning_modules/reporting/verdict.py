@@ -19,6 +19,7 @@ ADVICE = (
     "Check that the time, the states and the controls are named rightly and that none is missing; "
     "then try --model.hidden 1, --model.equations, or more densely sampled data."
 )
+WRITTEN_ADVICE = "Check the equations, or give first guesses with --model.parameters."
 
 
 class Evidence(NamedTuple):
