@@ -105,7 +105,7 @@ class FieldModel(Usable):
         """The stages, the equation, the choices that were made, and the report."""
         lines = summary.of_stages(self.schedule.record)
         lines += summary.of_model(self.fitted, self.structure, self.facts)
-        lines += summary.of_report(self.report) if "report" in self.facts else []
+        lines += summary.of_report(self.report, lines) if "report" in self.facts else []
         return "\n".join(lines)
 
     def _repr_html_(self) -> str | None:
@@ -203,7 +203,7 @@ class FieldModel(Usable):
             "format": FORMAT,
             "model": type(self).__name__,
             "options": options,
-            "structure": self.structure._asdict() | {"domain": domain and tuple(domain)},
+            "structure": self.structure._asdict() | {"domain": domain and domain.plain()},
             "equations": to_plain(self.fitted),
             "facts": self.facts,
             "data": self.data_config,

@@ -128,9 +128,7 @@ class Forecaster(LightningModule, ABC):
         model = self.fitted
         self.check_names(study.validation)
         score, predicted = study.validated(model)
-        found = metrics(
-            [Errors.of(predicted.numpy(), study.validation, model.system.output_spread)]
-        )
+        found = metrics([Errors.of(predicted.numpy(), study.validation, model)])
         self.results = {f"val/{name}": value for name, value in found.items()}
         self._score = score
 
@@ -146,7 +144,7 @@ class Forecaster(LightningModule, ABC):
         batch, findings = cleaned(batch, self.masks, self.structure.wraps)
         batch = with_start(batch, self.structure.history)
         predicted = censored(self.forecast(batch), batch, self.structure.limits)
-        errors = Errors.of(predicted.numpy(), batch, self.fitted.system.output_spread)
+        errors = Errors.of(predicted.numpy(), batch, self.fitted)
         extra = self.data.extra_errors(predicted, batch)
         departures = ranges.departures(self.facts, batch, predicted)
         self._tested.append(Tested(batch.label, errors, extra, departures, findings.notes))

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from datamodules.trajectories import Trajectories
+from lightning_modules.fields.system import Model
 from lightning_modules.fitting.judge import Score
 from lightning_modules.fitting.noise import Noise
 
@@ -14,6 +17,15 @@ from lightning_modules.fitting.noise import Noise
 CAP = 5.0
 # A chaotic roll-out is valid until its error passes this share of the states' RMS spread.
 VALID = 0.4
+
+
+def predicted_part(data: Trajectories, model: Model) -> Trajectories:
+    """Without the values at measured walls, which a forecast is given."""
+    domain = model.system.domain
+    if domain is None or not domain.measured:
+        return data
+    inside = torch.from_numpy(domain.inside(data.states.shape[2:]))
+    return replace(data, states=data.states.where(inside, math.nan))
 
 
 @np.errstate(all="ignore")
@@ -41,10 +53,12 @@ class Errors(NamedTuple):
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, predicted: np.ndarray, data: Trajectories, spread: Sequence[float]) -> "Errors":
-        """`spread` is the states' standard deviation in training."""
+    def of(cls, predicted: np.ndarray, data: Trajectories, model: Model) -> "Errors":
+        spread = model.system.output_spread
+        data = predicted_part(data, model)
         errors, scored = scored_errors(predicted, data)
-        truth, times = np.where(scored, data.states.double().numpy(), 0), data.times.numpy()
+        truth = np.where(scored, data.states.double().numpy(), 0)
+        times = data.times.numpy()
         squares = errors**2
         sums = {
             "count": scored.sum(),

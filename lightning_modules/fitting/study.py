@@ -19,7 +19,7 @@ from lightning_modules.fields.system import Domain, Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.forecast import forecast
 from lightning_modules.fitting.judge import Score, Trial
-from lightning_modules.fitting.metrics import score_of
+from lightning_modules.fitting.metrics import predicted_part, score_of
 from lightning_modules.fitting.noise import Growth, levels
 from lightning_modules.flows.ordinary import LOOSEST, tolerance_for
 
@@ -169,7 +169,7 @@ class Study(ABC):
         )
         predicted = torch.cat([*parts])
         weights = self.weights(model, data.states.numpy())
-        return score_of(predicted.numpy(), data, weights), predicted
+        return score_of(predicted.numpy(), predicted_part(data, model), weights), predicted
 
     def trial(self, model: Model) -> Trial:
         return Trial(model, self.validated(model)[0])

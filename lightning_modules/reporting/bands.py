@@ -46,7 +46,7 @@ def _mean_square(errors: np.ndarray) -> np.ndarray:
 
 
 def calibrate(
-    own: Runs, unseen: np.ndarray, growth: Growth | None, doubt: Uncertainty | None, model: Model
+    own: Runs, unseen: np.ndarray, growth: Growth | None, doubt: Uncertainty | None
 ) -> dict[str, Any]:
     """Plain lists, in units of the model's `output_spread`.
 
@@ -55,14 +55,16 @@ def calibrate(
         unseen: For each state, the variance that is added on data that were not fitted.
         growth: Of the noise.
         doubt: Of the parameters.
-        model: The delivered one.
     """
-    unit = own.spread / model.system.output_spread
+    unit = own.spread / own.model.system.output_spread
     errors = own.errors().clip(-CAP, CAP) * unit
     shape = growth.at(own.predicted.numpy()) if growth else np.ones(errors.shape[-1])
     shape = np.where(np.isfinite(errors), shape, math.nan)
     noise = np.sqrt(_mean_square(np.diff(errors / shape, axis=1)) / 2)
     noise = np.minimum(noise, np.sqrt(_mean_square(errors / shape)))
+    if own.data.grid:  # its errors change between thinned snapshots, with no noise in them
+        noise = np.sqrt(own.smoothed) * unit
+        shape = 0 * shape
     lead = _lead(own.data)
     scored = np.isfinite(errors).reshape(*lead.shape, -1).any(-1)
     order = lead[scored].argsort(kind="stable")

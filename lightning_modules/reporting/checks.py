@@ -13,8 +13,9 @@ from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields import kernel
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.forecast import forecast
-from lightning_modules.fitting.metrics import CAP, scored_errors
+from lightning_modules.fitting.metrics import CAP, predicted_part, scored_errors
 from lightning_modules.fitting.ordinary import MOST_HISTORY, OrdinaryStudy
+from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Study, with_start
 from lightning_modules.flows.ordinary import tolerance_for
 from lightning_modules.thresholds import FEWEST_TO_JUDGE
@@ -32,11 +33,16 @@ FEWEST_FOR_CHAOS = 3
 
 
 class Runs(NamedTuple):
-    """Forecasts beside their data. Errors are in units of `spread`."""
+    """Forecasts beside their data. Errors are in units of `spread`.
+
+    `smoothed` is the variance of the noise that has been taken out of a field's data.
+    """
 
     data: Trajectories
     predicted: Tensor
     spread: np.ndarray
+    model: Model
+    smoothed: np.ndarray
 
     @classmethod
     def of(cls, study: Study, model: Model, data: Trajectories, spread: np.ndarray) -> "Runs":
@@ -44,21 +50,26 @@ class Runs(NamedTuple):
         if data is not study.validation:
             tolerance = tolerance_for(math.sqrt(score.error) / 10)
             predicted = forecast(model, data, tolerance, study.source.device)
-        return cls(data, predicted, spread)
+        smoothed = np.zeros_like(spread)
+        if isinstance(study, PartialStudy) and study.has_noise:
+            smoothed = (study.targets_of_samples.error.cpu().numpy() / spread) ** 2
+        return cls(data, predicted, spread, model, smoothed)
 
     def errors(self) -> np.ndarray:
         """Infinite where a run has diverged, and NaN where nothing is scored."""
-        errors, scored = scored_errors(self.predicted.numpy(), self.data)
+        errors, scored = scored_errors(
+            self.predicted.numpy(), predicted_part(self.data, self.model)
+        )
         return np.where(scored, errors / self.spread, math.nan)
 
     def by_state(self) -> np.ndarray:
         """Mean squares, with each error capped as in a score, so that they are finite."""
         squares = np.square(self.errors().clip(-CAP, CAP)).reshape(-1, len(self.spread))
-        return np.nansum(squares, 0) / np.isfinite(squares).sum(0).clip(min=1)
+        return np.nansum(squares, 0) / np.isfinite(squares).sum(0).clip(min=1) + self.smoothed
 
     def error(self) -> float:
         squares = np.square(self.errors().clip(-CAP, CAP))
-        return float(np.nansum(squares) / max(1, np.isfinite(squares).sum()))
+        return float(np.nansum(squares) / max(1, np.isfinite(squares).sum()) + self.smoothed.mean())
 
     def blown_up(self) -> float:
         """The share of the runs."""

@@ -155,15 +155,19 @@ def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
     checked = bool(data.states[0, length - 1].isfinite().any())
     figure, axes = _figure(len(states), 3 if checked else 1, 4.2 if checked else 6.0, 2.8)
     space = [_plain(name) for name in data.names.space]
+    even = [np.arange(n) * period / n for n, period in zip(data.grid, data.periods, strict=True)]
+    points = [*map(np.array, data.coordinates)] or even
     for row, name in enumerate(states):
         truth, model = (x[0, :length, ..., row].cpu().numpy() for x in (data.states, predicted))
         if len(data.grid) == 1:
-            extent = (float(data.times[0, 0]), float(data.times[0, -1]), 0, data.periods[0])
-            labels, when = ("time", space[0]), ""
+            across = [data.times[0, :length].numpy(), points[0]]
+            labels = ["time", space[0]]
+            when = ""
         else:
             truth, model = (x[-1].reshape(*data.grid[:2], -1)[..., 0] for x in (truth, model))
-            extent = (0, data.periods[0], 0, data.periods[1])
-            labels, when = (space[0], space[1]), f" at t = {float(data.times[0, -1]):.3g}"
+            across = points[:2]
+            labels = space[:2]
+            when = f" at t = {float(data.times[0, -1]):.3g}"
         known = truth if checked else model if np.isfinite(model).any() else np.zeros(1)
         limits = {"vmin": np.nanmin(known), "vmax": np.nanmax(known)}
         error = model - truth
@@ -175,7 +179,7 @@ def _fields(data: Trajectories, predicted: Tensor) -> "Figure":
         }
         for panel, title in zip(axes[row], pictures if checked else ["prediction"], strict=True):
             values, style = pictures[title]
-            image = panel.imshow(values.T, origin="lower", aspect="auto", extent=extent, **style)
+            image = panel.pcolormesh(*across, values.T, shading="nearest", rasterized=True, **style)
             panel.set(title=f"{_plain(name)}, {title}{when}", xlabel=labels[0], ylabel=labels[1])
             figure.colorbar(image, ax=panel)
     return figure

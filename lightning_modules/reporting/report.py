@@ -81,7 +81,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         error,
         baselines["mean"],
         error if horizon else own.error(),
-        _noise(whole, spread),
+        _noise(whole, spread) + float(own.smoothed.mean()),
         own.blown_up(),
         _doubt(study, model),
     )
@@ -104,7 +104,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     facts = {
         "report": report | {key: given[key] for key in ("memory",) if key in given},
         "digits": _digits(model, parameters),
-        "errors": bands.calibrate(own, unseen, study.growth, doubt, model),
+        "errors": bands.calibrate(own, unseen, study.growth, doubt),
         "network_share": network_share(model, study, fit),
         **fitted_ranges(whole, model, study.structure.angles),
     }
@@ -188,7 +188,8 @@ def _notes(
     evidence: Evidence,
     linear: float,
 ) -> list[str]:
-    notes = []
+    domain = model.system.domain
+    notes = domain.lines(model.system.states)[:-1] if domain else []
     splits = study.source.splits
     if splits.validation is splits.train:
         notes.append("No data were held out, so the error is that on the training data.")

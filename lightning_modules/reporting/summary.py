@@ -38,10 +38,7 @@ def of_model(model: Model, structure: Structure, facts: Mapping[str, Any]) -> li
             f"Cutoff K in time: {each}, of N = {facts['samples']} samples (--model.cutoff)."
         )
     if system.domain:
-        lines.append(
-            f"Modes in space that the data excite: {[*system.domain.band]}; "
-            f"in roll-outs: {[*system.domain.modes]}."
-        )
+        lines += system.domain.lines(system.states)
     if angles := [system.states[k] for k in structure.angles if k < len(system.states)]:
         lines.append(f"Angles: {', '.join(angles)} (--model.angles).")
     if structure.hidden:
@@ -73,11 +70,12 @@ def _of_parameters(parameters: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return ["Parameters, with 95 % intervals:", *lines] * bool(lines)
 
 
-def of_report(report: Mapping[str, Any]) -> list[str]:
+def of_report(report: Mapping[str, Any], said: Sequence[str]) -> list[str]:
+    """Without the notes that are among the lines already `said`."""
     baselines = report["baselines"]
     each = ", ".join(f"{size:.3g} for {name}" for name, size in report["rmse"].items())
     return [
-        *(f"Note: {note}" for note in report["notes"]),
+        *(f"Note: {note}" for note in report["notes"] if note not in said),
         f"Held-out error: {report['error']:.3g} of the variance. The mean has "
         f"{baselines['mean']:.3g}, and the best linear model {baselines['linear']:.3g}.",
         f"Its RMS in the data's units: {each}.",
