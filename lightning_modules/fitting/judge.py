@@ -1,13 +1,21 @@
 """The one rule between models: a penalised likelihood, checked on held-out data."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_modules.fields.expressions import Expr, operands
+from lightning_modules.fields.expressions import ONE, TIME, Expr, nodes, operands
+from lightning_modules.fields.reactions import SHARED, reactions_of
 from lightning_modules.fields.system import DIRECT, ORDER, TERMS, Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.thresholds import RICHER, SIMPLER
+
+# A function is one of many that might have been picked. With this, a sine costs more than
+# a + b x or a x + b x², which it must not stand in for, and less than a x + b x³.
+MENTION = 0.8
+# Along one trajectory any function of time mimics one of the states, so time costs this much more.
+FORCING = 2.0
 
 
 class Score(NamedTuple):
@@ -23,12 +31,46 @@ class Trial(NamedTuple):
     score: Score
 
 
-@lru_cache(maxsize=4096)
+def _factors(term: Expr) -> list[Expr]:
+    """With each factor of a denominator as its reciprocal."""
+    if term.op == "mul":
+        return [factor for part in term.args for factor in _factors(part)]
+    if term.op == "div":
+        return [*_factors(term.args[0]), *(ONE / part for part in operands(term.args[1], "mul"))]
+    return [] if term.op in ("number", "parameter") else [term]
+
+
+@lru_cache(maxsize=2**14)
+def functions_in(term: Expr) -> tuple[Expr, ...]:
+    """Its factors that are more than a state or a control, less an offset or not."""
+    return tuple(
+        factor
+        for factor in _factors(term)
+        if factor == TIME or (factor.args and factor.op not in ("sub", "item"))
+    )
+
+
+@lru_cache(maxsize=2**14)
 def term_cost(term: Expr) -> float:
     """A term counts as one, each further factor as a quarter, and a function as a half."""
-    factors = operands(term, "mul")
-    functions = sum(len(factor.args) == 1 for factor in factors)
-    return 1 + max(0, len(factors) - 1) / 4 + functions / 2
+    return 1 + max(0, len(_factors(term)) - 1) / 4 + len(functions_in(term)) / 2
+
+
+@lru_cache(maxsize=2**14)
+def _mention(function: Expr) -> float:
+    """What a function costs once, however many terms hold it. Its constants count apart."""
+    parts = [*nodes([function])]
+    free = any(part.op == "parameter" for part in parts)
+    nesting = max(0, sum(bool(part.args) for part in parts) - 2)
+    return (MENTION / 2 if free else MENTION) + nesting / 20 + FORCING * (TIME in parts)
+
+
+def description(terms: Sequence[Expr]) -> float:
+    """The cost of these terms with their coefficients. One that recurs needs only a coefficient."""
+    distinct = dict.fromkeys(terms)
+    functions = dict.fromkeys(function for term in distinct for function in functions_in(term))
+    repeats = len(terms) - len(distinct)
+    return sum(map(term_cost, distinct)) + sum(map(_mention, functions)) + repeats
 
 
 def cost(model: Model) -> float:
@@ -38,13 +80,15 @@ def cost(model: Model) -> float:
     An order of exactly 1 needs no mention.
     """
     system = model.system
-    total = len(system.states) + sum(term_cost(term.expr) for term in system.terms)
+    shared = reactions_of(model)
+    total = len(system.states) + description([each.expr for each in (*system.terms, *shared)])
+    total += sum(len(reaction.shares) - 1 for reaction in shared) / 4
     for name, block in model.parameters.blocks.items():
         if name == ORDER:
             total += int((block.values != 1).sum())
         elif name == DIRECT or name in model.networks:
             total += len(block.values)
-        elif name != TERMS:
+        elif name not in (TERMS, SHARED):
             total += int(block.free.sum())
     return total
 

@@ -1,12 +1,73 @@
-"""The stages that look for terms with constants inside."""
+"""The stages that look for a short equation among terms with constants inside."""
 
+from collections import Counter
+
+from lightning_modules.fields.expressions import operands
+from lightning_modules.fields.system import Model
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.stages.base import Stage
+from lightning_modules.fitting.plausibility import constant_sums
+from lightning_modules.stages.base import SolveStage, Stage, Standing
+from lightning_modules.structure.contest import EXACTLY
+from lightning_modules.structure.formulas import best_formula
+from lightning_modules.structure.sharing import leaks
+from lightning_modules.structure.shooting import shoot, window_lengths
+from lightning_modules.thresholds import UNSEEN_WORTH, WHITE
+
+# The search is for equations that a person would read.
+MOST_STATES = 24
+# So many powers of one variable, with the same other factors, may be the start of a series.
+SERIES = 3
 
 
 def formula_stages(study: OrdinaryStudy) -> list[Stage]:
-    return []
+    def wanted(now: Standing) -> bool:
+        if not _may_start_from(now) or now.best.networks:
+            return False
+        error = now.best_score.error
+        if error > study.options["threshold"] or (error > EXACTLY and _holds_series(now.best)):
+            return True
+        return leaks(now.best, constant_sums(study))
+
+    return _stages(study, "formulas", wanted)
 
 
 def replacing_stages(study: OrdinaryStudy) -> list[Stage]:
-    return []
+    def wanted(now: Standing) -> bool:
+        return _may_start_from(now) and bool(now.best.networks)
+
+    return _stages(study, "formulas for the network", wanted)
+
+
+def _stages(study: OrdinaryStudy, name: str, wanted) -> list[Stage]:
+    options = study.options
+    if study.structure.domain or options["field"] != "default" or not options["finish"]:
+        return []
+
+    def solve(now: Standing) -> tuple[Model, float]:
+        fit = best_formula(now.study, now.best)
+        return fit.model, fit.mean
+
+    def refit(now: Standing) -> tuple[Model, float]:
+        lengths = window_lengths(study)
+        length = lengths[max(0, len(lengths) - 2 + now.epoch)]
+        fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
+        return fit.model, fit.mean
+
+    return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=1.5)]
+
+
+def _may_start_from(now: Standing) -> bool:
+    own = now.best.system
+    blank = now.study.library.blank.system
+    same = (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
+    plain = not (own.jumps or own.starts or own.start_prior or own.statements)
+    return bool(now.winner) and same and plain and len(own.states) <= MOST_STATES
+
+
+def _holds_series(model: Model) -> bool:
+    groups: Counter[tuple] = Counter()
+    for rate, expr in model.system.terms:
+        factors = operands(expr, "mul")
+        for variable in {f for term in model.system.terms for f in operands(term.expr, "mul")}:
+            groups[rate, variable, *(factor for factor in factors if factor != variable)] += 1
+    return max(groups.values(), default=0) >= SERIES

@@ -1,0 +1,172 @@
+"""Finds a short equation among the wider terms: regressions propose, and simulation settles."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_modules.fields.expressions import TIME, Expr, nodes, state
+from lightning_modules.fields.library import degree
+from lightning_modules.fields.shapes import Extent
+from lightning_modules.fields.system import Model
+from lightning_modules.fields.vocabulary import Form, Sum, vocabulary, with_sums
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.noise import Noise
+from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.plausibility import extents, strays
+from lightning_modules.fitting.regression import Regression, Response
+from lightning_modules.structure.contest import Contest, exact, fitted, is_noise, price_of, unanchored
+from lightning_modules.structure.sharing import with_sharing
+from lightning_modules.structure.shooting import WINDOWS, window_lengths
+from lightning_modules.structure.sums import proposed_sums, seed_of
+from lightning_modules.thresholds import DENSE, ROUNDING, USUAL_DEGREE
+
+# Samples that the search looks at, and that its finalists are fitted to.
+SEARCH_SAMPLES = 800
+FINAL_SAMPLES = 2**13
+MATCHED_ROWS = 400
+# Samples in the shortest window, which forgives any model that matching has proposed.
+SHORTEST = 4
+# A rate's shapes are of this many variables at most, so that the search grows as the states do.
+MOST_VARIABLES = 4
+# Regressions that a whole search may solve, beyond two for each rate.
+SPARE_REGRESSIONS = 12
+# Of a regression's best sums, so many are simulated, if they are within so many units of cost.
+TRIED = 4
+WITHIN = 2.0
+FINALISTS = 5
+# The cost of a model that strays all of the time: enough to decide between those that fit alike.
+STRAYING = 1.5
+
+
+def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
+    """The shortest description that reaches the noise. `start` may hold a network to replace."""
+    search = _Search(study, start)
+    lengths = [length for length in window_lengths(study) if length <= WINDOWS[2]]
+    if not (study.structure.noisy or study.structure.hidden):
+        lengths = [SHORTEST, *lengths]
+    contest = search.opening(lengths[0])
+    for length in lengths:
+        if length != lengths[0]:
+            longer = contest.moved(unanchored(study, contest.best.model, length, SEARCH_SAMPLES))
+            if not longer.follows(contest):
+                break
+            contest = longer
+            reached = length
+        else:
+            reached = length
+        if length == lengths[-1] or not is_noise(contest.best):
+            search.improve(contest, rounds=3 if length in (lengths[0], lengths[-1]) else 1)
+        if exact(contest.best):
+            break
+    if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
+        final = unanchored(study, contest.best.model, reached, FINAL_SAMPLES)
+        contest = contest.moved(final, FINALISTS)
+    return _most_plausible(study, contest)
+
+
+def _most_plausible(study: OrdinaryStudy, contest: Contest) -> Fit:
+    finalists = contest.leaders(FINALISTS, STRAYING)
+    price = price_of(contest.best)
+    if len(finalists) > 1:
+        finalists.sort(key=lambda f: contest.worth(f) + price * STRAYING * strays(study, f.model))
+    return with_sharing(study, finalists[0])
+
+
+class _Search:
+    def __init__(self, study: OrdinaryStudy, start: Model) -> None:
+        self._study = study
+        self._start = start
+        self._rates: list[int] = np.flatnonzero(study.library.open).tolist()
+        self._forms = {rate: self._vocabulary(rate) for rate in self._rates}
+        self._allowance = 2 * len(self._rates) + SPARE_REGRESSIONS
+
+    def _vocabulary(self, rate: int) -> list[Form]:
+        """Of the rate's own state, and the variables that matter most to it so far."""
+        study = self._study
+        known = extents(study)
+        own = [term.expr for term in self._start.system.terms if term.rate == rate]
+        own = [expr for expr in own if not any(n.op == "parameter" for n in nodes([expr]))]
+        uses = [leaf for expr in own for leaf in nodes([expr]) if leaf in known]
+        ranked = sorted(known, key=lambda leaf: (leaf != state(rate), -uses.count(leaf)))
+        chosen = {leaf: known[leaf] for leaf in known if leaf in ranked[:MOST_VARIABLES]}
+        if not study.observed().names.controls:  # controls are what drives a system that has them
+            chosen[TIME] = Extent(0.0, float(study.observed().times.max()))
+
+        def wanted(expr: Expr) -> bool:
+            near = all(leaf in chosen for leaf in nodes([expr]) if leaf in known)
+            return degree(expr) <= (USUAL_DEGREE if near else 2) and not judge.functions_in(expr)
+
+        plain = [*filter(wanted, study.library.candidates), *own]
+        return vocabulary(plain, chosen, str(rate))
+
+    def opening(self, length: int) -> Contest:
+        """Among the start and what Fourier matching proposes, or what mimics a network."""
+        study = self._study
+        fit = unanchored(study, self._start, length, SEARCH_SAMPLES)
+        if self._start.networks and math.isfinite(fit.loss):
+            response = Response(fit)
+            regressions = {rate: response.regression(rate) for rate in self._rates}
+            price = price_of(fit)
+        else:
+            samples = study.samples().draw(MATCHED_ROWS)
+            blank = study.library.blank
+            regressions = {k: Regression.of_matching(blank, samples, k) for k in self._rates}
+            band = min(1.0, float(study.targets().band.max()) / DENSE)
+            rows = max(16, min(samples.groups, band * study.samples().groups / 2))
+            price = max(0.2, 2 * math.log(rows) / rows)
+        found = {
+            rate: self._sums(rate, regression, price, self._start)
+            for rate, regression in regressions.items()
+            if regression is not None
+        }
+        contest = Contest(fit.of(study.library.blank))
+        if not self._start.networks:
+            contest.enter(fit)
+        for factor in (4, 1, 0.25):
+            sums = {rate: _cheapest(each, factor * price) for rate, each in found.items()}
+            contest.enter(fit.of(with_sums(study.library.blank, sums)))
+        for rate, each in found.items():
+            self._try(contest, rate, each, price)
+        return contest
+
+    def improve(self, contest: Contest, rounds: int) -> None:
+        """Ask of each rate in turn what the simulation lacks, until none has anything to change."""
+        asked: dict[int, tuple] = {}
+        for rate in self._rates * rounds:
+            fit = contest.best
+            if not self._allowance or not math.isfinite(fit.loss):
+                return
+            if asked.get(rate) == fit.model.system.terms or not self._in_doubt(fit, rate):
+                continue
+            self._allowance -= 1
+            if (regression := Response(fit).regression(rate)) is not None:
+                price = price_of(fit)
+                self._try(contest, rate, self._sums(rate, regression, price, fit.model), price)
+            asked[rate] = fit.model.system.terms
+
+    def _in_doubt(self, fit: Fit, rate: int) -> bool:
+        """Among many states, only the rates of those that are missed by more than noise are."""
+        if len(self._rates) <= MOST_VARIABLES or self._study.structure.hidden:
+            return True
+        return not is_noise(fit, rate) or any(
+            term.rate == rate and degree(term.expr) >= USUAL_DEGREE for term in fit.model.terms
+        )
+
+    def _sums(self, rate: int, regression: Regression, price: float, model: Model) -> list[Sum]:
+        forms = self._forms[rate]
+        floor = ROUNDING * float(regression.target @ regression.target)
+        found = proposed_sums(forms, regression, price, floor, [seed_of(forms, model, rate)])
+        return [each._replace(loss=each.loss + floor) for each in found]
+
+    def _try(self, contest: Contest, rate: int, found: Sequence[Sum], price: float) -> None:
+        worths = [judge.criterion(each.loss, each.cost, price, 0) for each in found[:TRIED]]
+        close = [s for s, w in zip(found, worths, strict=False) if w < worths[0] + WITHIN * price]
+        for each in (*close, _cheapest(found, 3 * price), _cheapest(found, price / 3)):
+            contest.enter(contest.best.of(with_sums(contest.best.model, {rate: each})))
+
+
+def _cheapest(found: Iterable[Sum], price: float) -> Sum:
+    return min(found, key=lambda each: judge.criterion(each.loss, each.cost, price, 0))
