@@ -96,7 +96,9 @@ def with_sums(model: Model, sums: Mapping[int, Sum]) -> Model:
 def without_unused(model: Model) -> Model:
     """Without the constants of terms that it has lost."""
     inside = [name for name in model.parameters.blocks if name.startswith(INSIDE)]
-    used = {part.value[0] for part in model.system.parts if part.op == "parameter"} if inside else ()
+    used = (
+        {part.value[0] for part in model.system.parts if part.op == "parameter"} if inside else ()
+    )
     for name in inside:
         model = model if name in used else model.with_block(name, None)
     return model
@@ -118,9 +120,7 @@ def _rank(factor: Expr) -> tuple[int, int]:
     return (kinds.index(factor.op), factor.value) if factor.op in kinds else (len(kinds), 0)
 
 
-def vocabulary(
-    plain: Sequence[Expr], extents: Mapping[Expr, Extent], name: str = ""
-) -> list[Form]:
+def vocabulary(plain: Sequence[Expr], extents: Mapping[Expr, Extent], name: str = "") -> list[Form]:
     """The `plain` terms, and those made of the variables whose `extents` are given.
 
     Models that hold the forms of several vocabularies need a different `name` for each.

@@ -1,6 +1,7 @@
 """The one rule between models: a penalised likelihood, checked on held-out data."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -32,12 +33,16 @@ class Trial(NamedTuple):
 
 
 def _factors(term: Expr) -> list[Expr]:
-    """With each factor of a denominator as its reciprocal."""
+    """With each factor of a denominator as its reciprocal, and xⁿ/(K + xⁿ) as one."""
     if term.op == "mul":
         return [factor for part in term.args for factor in _factors(part)]
-    if term.op == "div":
-        return [*_factors(term.args[0]), *(ONE / part for part in operands(term.args[1], "mul"))]
-    return [] if term.op in ("number", "parameter") else [term]
+    if term.op != "div":
+        return [] if term.op in ("number", "parameter") else [term]
+    above = Counter(_factors(term.args[0]))
+    below = term.args[1]
+    if below.op == "add" and (power := Counter(_factors(below.args[1]))) <= above:
+        return [*(above - power).elements(), below.args[1] / below]
+    return [*above.elements(), *(ONE / part for part in operands(below, "mul"))]
 
 
 @lru_cache(maxsize=2**14)
@@ -62,6 +67,8 @@ def _mention(function: Expr) -> float:
     parts = [*nodes([function])]
     free = any(part.op == "parameter" for part in parts)
     nesting = max(0, sum(bool(part.args) for part in parts) - 2)
+    # Beside a constant, x/(K + x) and 1/(K + x) say the same. The first is how it is written.
+    nesting += function.op == "div" and function.args[0] == ONE
     return (MENTION / 2 if free else MENTION) + nesting / 20 + FORCING * (TIME in parts)
 
 

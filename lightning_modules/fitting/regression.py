@@ -47,7 +47,9 @@ class Response:
 
     @np.errstate(all="ignore")
     def __init__(self, fit: Fit[Simulation]) -> None:
-        self._model = model = fit.model.held(*set(fit.model.parameters.blocks) - {*fit.model.networks})
+        self._model = model = fit.model.held(
+            *set(fit.model.parameters.blocks) - {*fit.model.networks}
+        )
         self._weights = np.where(fit.residual.seen, fit.residual.weights, 0)
         self._errors, self._slopes = fit.residual.linearised(model, fit.starts)
         flow = fit.residual.flow

@@ -17,7 +17,14 @@ from lightning_modules.fitting.noise import Noise
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import extents, strays
 from lightning_modules.fitting.regression import Regression, Response
-from lightning_modules.structure.contest import Contest, exact, fitted, is_noise, price_of, unanchored
+from lightning_modules.structure.contest import (
+    Contest,
+    exact,
+    fitted,
+    is_noise,
+    price_of,
+    unanchored,
+)
 from lightning_modules.structure.sharing import with_sharing
 from lightning_modules.structure.shooting import WINDOWS, window_lengths
 from lightning_modules.structure.sums import proposed_sums, seed_of

@@ -201,7 +201,9 @@ class _Search:
                 if best.loss == np.inf or abs(step).max() < 1e-3:
                     break
                 continue
-            coefficients = np.linalg.solve(triangle[:size, :size], triangle[:size, -1]) / norms[:size]
+            coefficients = (
+                np.linalg.solve(triangle[:size, :size], triangle[:size, -1]) / norms[:size]
+            )
             gain = min(best.loss - loss, float(np.square(triangle[size:-1, -1]).sum()))
             best = _Set(places, columns, coefficients, loss, cost)
             if gain <= self._price / 20 * (loss + self._floor):
