@@ -12,11 +12,12 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Structure
 from lightning_modules.fitting.written import WrittenOrdinary, WrittenPartial, WrittenStudy
+from lightning_modules.reporting.written import conclusion
 from lightning_modules.stages.base import SolveStage, Stage, Standing, given_stage
 from lightning_modules.stages.shooting import Solver, refit_stages
 from lightning_modules.stages.written import written_stages
 from lightning_modules.structure.ordinary import choose_ordinary
-from lightning_modules.structure.partial import choose_partial, domain_of
+from lightning_modules.structure.partial import choose_partial
 
 
 class FirstOrderModel(FieldModel):
@@ -66,13 +67,15 @@ class FirstOrderModel(FieldModel):
         self, study: Any, choose: bool, given: Model | None
     ) -> tuple[OrdinaryStudy, list[Stage]]:
         if choose and isinstance(study, WrittenPartial):
-            study = study.where(domain=domain_of(study.observed(), self.hparams["order"]))
+            study, _ = choose_partial(study)  # for its modes and walls
         stages = written_stages(study, given)
         if choose and isinstance(study, WrittenOrdinary) and study.untold:
             study = study.where(history=study.history)
         return study, stages
 
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
+        if isinstance(now.study, WrittenStudy):
+            return conclusion(now.study, now.best), {}
         if "cutoff" not in self.hparams:
             return {}, {}
         targets = now.study.targets()

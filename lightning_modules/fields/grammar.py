@@ -86,6 +86,11 @@ class Statement:
     def name_at(self, node: ast.expr) -> str:
         return self._masked[2][node.col_offset]
 
+    def words(self, node: ast.expr) -> str:
+        """As they were written."""
+        places = self._masked[1]
+        return self.text[places[node.col_offset] : places[(node.end_col_offset or 0) + 1]].strip()
+
     def refuse(self, node: ast.expr | None, reason: str) -> NoReturn:
         refuse(self.text, self._masked[1][node.col_offset] if node else 0, reason)
 
@@ -100,7 +105,7 @@ def text_of(equations: str | Sequence[str]) -> str:
     if not isinstance(equations, str):
         return "\n".join(equations)
     if not isfile(path := expanduser(equations)):  # noqa: PTH111, PTH113 (they take any text)
-        reason = "is neither a file nor a statement such as \"x' = -k*x\""
+        reason = 'is neither a file nor a statement such as "x\' = -k*x"'
         require("=" in equations, f"--model.equations: {equations[:200]!r} {reason}")
         return equations
     try:

@@ -27,7 +27,8 @@ class Unknown(NamedTuple):
     """A `net(...)`. Its `value` is a line in its arguments, plus the network of this name."""
 
     name: str
-    label: str
+    label: str  # the left side of its statement
+    words: tuple[str, ...]  # its arguments as they were written
     args: tuple[Expr, ...]
     value: Expr
 
@@ -40,7 +41,9 @@ class Written(NamedTuple):
 def _power(base: Expr, exponent: Expr) -> Expr:
     """A root of a level that has fallen just below zero is zero, so that a solver can go on."""
     if exponent.op == "number" and exponent.value.is_integer():
-        return e.product([base] * int(exponent.value)) if 0 <= exponent.value <= 4 else base**exponent
+        return (
+            e.product([base] * int(exponent.value)) if 0 <= exponent.value <= 4 else base**exponent
+        )
     return e.call("max", base, ZERO) ** exponent
 
 
@@ -101,7 +104,7 @@ class _Reader:
                     return _power(first, second)
                 return e.call(OPERATORS[type(sign)], first, second)
             case ast.Call(func=ast.Name() as function, args=args, keywords=[]):
-                return self._call(function, [*map(self._expr, args)])
+                return self._call(function, args)
         self._open[-1].refuse(node, "this is not a number, a name, a function or one of + - * / ^")
 
     def _named(self, node: ast.Name) -> Expr:
@@ -117,8 +120,8 @@ class _Reader:
             statement.refuse(node, f"{name} is not among the derivatives; see --model.order")
         return self.parameters.setdefault(name, e.parameter(NAMED, len(self.parameters)))
 
-    def _call(self, node: ast.Name, args: list[Expr]) -> Expr:
-        statement = self._open[-1]
+    def _call(self, node: ast.Name, given: list[ast.expr]) -> Expr:
+        statement, args = self._open[-1], [*map(self._expr, given)]
         name = statement.name_at(node)
         if name in self.leaves and name != "pi" and len(args) == 1:
             return self._at_time(node, self.leaves[name], args[0])
@@ -130,7 +133,7 @@ class _Reader:
         if not least <= len(args) <= most:
             statement.refuse(node, f"{name} takes {least}{' or more' * (most > 1)} argument(s)")
         if name == "net":
-            return self._unknown(statement, args)
+            return self._unknown(statement, args, tuple(map(statement.words, given)))
         found = e.call("max", args[0], ZERO) if name == "sqrt" else args[0]
         for later in args[1:]:
             found = e.call(name, found, later)
@@ -146,18 +149,20 @@ class _Reader:
             time = time.args[0]
         if leaf.op != "control":
             statement.refuse(node, "only a control can be delayed; write a product with *")
-        if time != TIME or any(k.op not in ("number", "parameter") for k in nodes([lag]) if not k.args):
+        if time != TIME or any(
+            k.op not in ("number", "parameter") for k in nodes([lag]) if not k.args
+        ):
             statement.refuse(node, "a delay is written u(t - lag), with a constant lag")
         if (delay := Delay(leaf.value, lag)) not in self.delays:
             self.delays.append(delay)
         return e.delayed(self.delays.index(delay))
 
-    def _unknown(self, statement: Statement, args: list[Expr]) -> Expr:
+    def _unknown(self, statement: Statement, args: list[Expr], words: tuple[str, ...]) -> Expr:
         name = f"net {len(self.unknowns) + 1}"
         line = (e.parameter(line_of(name), k) * arg for k, arg in enumerate([e.ONE, *args]))
         value = sum(line, ZERO) + e.net(name, args, 0)
         label = statement.text[: statement.right].rstrip("+= ")
-        self.unknowns.append(Unknown(name, label, tuple(args), value))
+        self.unknowns.append(Unknown(name, label, words, tuple(args), value))
         return value
 
     def start(self, statement: Statement, waiting: tuple[str, ...] = ()) -> Expr:
@@ -216,7 +221,7 @@ def written(statements: Sequence[Statement], data: System) -> Written:
     _check(statements, data)
     own = [each.name for each in statements if each.kind == "rate"]
     if not own:
-        raise InputError("--model.equations needs a state, as in \"x' = -k*x\"")
+        raise InputError('--model.equations needs a state, as in "x\' = -k*x"')
     _within(len(own), MOST_STATES, "states")
     states = (*(k for k in data.measured if k in own), *(k for k in own if k not in data.measured))
     scales = dict(zip(data.measured, zip(data.centre, data.spread, strict=True), strict=False))
@@ -248,7 +253,7 @@ def written(statements: Sequence[Statement], data: System) -> Written:
     _within(len(reader.unknowns), MOST_NETWORKS, "networks")
     unknowns = [each for each in reader.unknowns if each.value in system.parts]
     model = Model(system).with_block(NAMED, Block.of([1.0] * len(system.names)))
-    for name, _, args, _ in unknowns:
+    for name, _, _, args, _ in unknowns:
         count = len(args)
         silent = Network(name, "tanh", (count, 1), (0.0,) * count, (1.0,) * count, (0.0,))
         model = model.where(networks=(*model.system.networks, silent))

@@ -16,12 +16,14 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.ladder import climbed
+from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.written import WrittenStudy
 from lightning_modules.options import INTERPOLATIONS
 from lightning_modules.structure import population
 from lightning_modules.structure.decades import Decades, Sizes
 from lightning_modules.structure.multistart import Optimum, Search, downhill
 from lightning_modules.structure.population import Population
+from lightning_modules.structure.snapshots import by_shooting
 
 # The samples in the search for an optimum, and in what follows it before the refit.
 SEARCHED, TRAINED = 2**11, 2**14
@@ -101,7 +103,7 @@ def _with_networks(study: WrittenStudy, fit: Fit, attempt: int) -> Model:
     sizes = Decades(study.written.model, study.written.unknowns, _sizes(study))
     expected = np.split(sizes.middle, sizes.parts)[2]
     hidden = [study.options["width"] or WIDTH] * int(np.max(study.options["depth"] or 1))
-    for index, (name, _, args, value) in enumerate(study.written.unknowns):
+    for index, (name, _, _, args, value) in enumerate(study.written.unknowns):
         table = evaluator.function([*args, value])(leaves).T
         centre, _, reach, _ = Scaling.of(table[:, :-1])
         gain = max(float(table[:, -1].square().mean().sqrt()), float(expected[index]) / 100)
@@ -179,6 +181,9 @@ def fitted(study: WrittenStudy) -> tuple[Model, float]:
 
 def polished(study: WrittenStudy, model: Model, whole: bool) -> tuple[Model, float]:
     """On every sample."""
+    if isinstance(study, PartialStudy):
+        field = by_shooting(study, model, whole=True)
+        return field.model, field.mean
     fit, level = study.settled(for_training(model), whole)
     if Population.of(model).places:
         fit = population.spread_fitted(fit)[0]
