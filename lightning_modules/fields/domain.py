@@ -130,7 +130,8 @@ class Domain(NamedTuple):
             periods=tuple(periods),
             band=scaled(self.band),
             modes=scaled(self.modes),
-            points=points or tuple(self._even(k, *own) for k, own in enumerate(zip(shape, periods))),
+            points=points
+            or tuple(self._even(k, *own) for k, own in enumerate(zip(shape, periods))),
         )
 
     def _even(self, index: int, count: int, period: float) -> tuple[float, ...]:

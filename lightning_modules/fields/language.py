@@ -1,4 +1,4 @@
-"""What a user's statements mean: the model that they describe, with its parameters still unknown."""
+"""What a user's statements mean: a model whose parameters are still unknown."""
 
 import ast
 import difflib
@@ -18,7 +18,7 @@ from lightning_modules.fields.system import NAMED, Delay, Model, System, Term
 
 FUNCTIONS = ("sin", "cos", "tan", "exp", "log", "sqrt", "tanh", "abs", "sign", "min", "max", "net")
 OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-# With the abbreviations written out: an expression's parts, and those that stand one inside another.
+# With the abbreviations written out: an expression's parts, and how deep they are nested.
 MOST_PARTS, MOST_LEVELS = 20_000, 150
 MOST_STATES, MOST_PARAMETERS, MOST_NETWORKS = 256, 500, 16
 
@@ -105,7 +105,8 @@ class _Reader:
                 return e.call(OPERATORS[type(sign)], first, second)
             case ast.Call(func=ast.Name() as function, args=args, keywords=[]):
                 return self._call(function, args)
-        self._open[-1].refuse(node, "this is not a number, a name, a function or one of + - * / ^")
+        reason = "this is not a number, a name, a function or one of + - * / ^"
+        return self._open[-1].refuse(node, reason)
 
     def _named(self, node: ast.Name) -> Expr:
         statement = self._open[-1]
@@ -149,9 +150,8 @@ class _Reader:
             time = time.args[0]
         if leaf.op != "control":
             statement.refuse(node, "only a control can be delayed; write a product with *")
-        if time != TIME or any(
-            k.op not in ("number", "parameter") for k in nodes([lag]) if not k.args
-        ):
+        leaves = {node.op for node in nodes([lag]) if not node.args or node.op == "net"}
+        if time != TIME or leaves - {"number", "parameter"}:
             statement.refuse(node, "a delay is written u(t - lag), with a constant lag")
         if (delay := Delay(leaf.value, lag)) not in self.delays:
             self.delays.append(delay)

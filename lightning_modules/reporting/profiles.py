@@ -41,7 +41,7 @@ def profiled(fit: Fit, doubt: Uncertainty) -> dict[str, tuple[float, float, floa
 
 
 def _end(best: Fit, place: int, step: float, rise: float) -> float:
-    """Where the least loss with this parameter held is `rise` above the best. It may be infinite."""
+    """Where the least loss with this parameter held is `rise` above the best, if anywhere."""
     named = best.model.parameters[NAMED]
     value, bound = named.values[place], (named.high if step > 0 else named.low)[place]
     room, free = abs((bound - value) / step), named.free & (np.arange(len(named.free)) != place)

@@ -47,7 +47,7 @@ def _sizes(study: WrittenStudy) -> Sizes:
 
 
 def _with_past(study: WrittenStudy, model: Model) -> Model:
-    """The data tell whether a delayed control was held before the record, or switched on with it."""
+    """A delayed control may have been held before the record, or switched on with it."""
     data, changes = study.observed(), {}
     first = data.control(data.times[:, :1])
     for index, (control, lag) in enumerate(model.system.delays):

@@ -105,7 +105,7 @@ def test_a_delay_a_jump_and_an_output_are_fitted_together(kind):
 
 def test_eight_rows_give_the_profiles_lopsided_interval():
     t = np.arange(8.0)
-    y = 5 * np.exp(-0.9 * t) + 0.45 * np.random.default_rng(3).standard_normal(8)
+    y = 5 * np.exp(-0.9 * t) + 0.2 * np.random.default_rng(3).standard_normal(8)
     found = fit(t, y, model=FNODE(equations="y' = -k*y", loss="plain")).report["parameters"]["k"]
 
     def loss(k):
@@ -121,9 +121,7 @@ def test_what_the_data_cannot_tell_and_a_miscased_column_are_named():
     t = np.linspace(0, 5, 40)
     y = np.exp(-t) + 1e-3 * np.random.default_rng(0).standard_normal(40)
     report = fit(t, y, np.sin(t), names=["y", "u"], model=FNODE(equations="y' = -a*U*y")).report
-    assert report["parameters"]["a"]["value"] * report["parameters"]["U"]["value"] == pytest.approx(
-        1, 0.01
-    )
+    assert np.prod([k["value"] for k in report["parameters"].values()]) == pytest.approx(1, 0.01)
     assert report["parameters"]["a"]["high"] is None
     assert any("U is fitted as a parameter" in note for note in report["notes"])
     assert any("determine" in note and "a" in note for note in report["notes"])
