@@ -1,6 +1,7 @@
 """A user's own files."""
 
 import glob
+import logging
 import math
 import re
 from dataclasses import replace
@@ -18,9 +19,10 @@ from datamodules.readers.long import LongRecording
 from datamodules.readers.recording import Recording, assemble, on_disk
 from datamodules.readers.request import Request
 from datamodules.readers.selection import Selection
+from datamodules.readers.sensors import SensorRecording
 from datamodules.readers.tabular import TableRecording
 from datamodules.readers.text import read_text
-from datamodules.splitting import DEFAULT_SHARES, check_shares, split
+from datamodules.splitting import DEFAULT_SHARES, check_shares, split, stretches
 from datamodules.trajectories import Trajectories
 
 FEWEST_ROWS = 8
@@ -49,10 +51,15 @@ def find_files(paths: str | list[str]) -> list[Path]:
 
 
 def _read_file(path: Path, request: Request) -> Recording:
+    if request.positions:
+        return SensorRecording(_read_file(path, replace(request, space=(), positions=())), request)
     suffix = path.suffix.lower()
     if suffix in archive.SUFFIXES:
         return Selection(archive.Archive(path, streams=request.streams), request)
-    require(not request.space, f"{path}: --data.space needs a file of arrays, not a table")
+    require(
+        not request.space,
+        f"{path}: a table is a field only with --data.positions, one for each state column",
+    )
     if suffix in typed.SPREADSHEETS:
         table = typed.read_spreadsheet(path, request)
     else:
@@ -73,6 +80,32 @@ def _slice(rows: str | None) -> slice | None:
     return slice(*(None if bound is None else int(bound) for bound in bounds.groups()))
 
 
+def _check_positions(request: Request) -> None:
+    if count := len(request.positions):
+        require(
+            len(request.states) % count == 0,
+            f"--data.positions has {count} entries, and --data.states {len(request.states)}; "
+            "name a column for each position, one field after another",
+        )
+        require(len(request.space) <= 1, "with --data.positions, --data.space names their one axis")
+
+
+def _complete(data: Trajectories, path: object) -> Trajectories:
+    """A field's stretches of whole snapshots, as trajectories."""
+    whole = torch.stack([part.isfinite().flatten(1).all(1) for part in data.states])
+    if not (lacking := int(data.lengths.sum() - whole.sum())):
+        return data
+    rows, starts, ends = stretches(whole)
+    long = ends - starts >= FEWEST_ROWS
+    require(
+        long.any(),
+        f"{path}: a field needs {FEWEST_ROWS} snapshots in a row that have no NaN or empty cell",
+    )
+    note = "Note: %d snapshots have empty cells, so the stretches between them are fitted."
+    logging.getLogger(__name__).warning(note, lacking)
+    return data.cut(rows[long], starts[long], ends[long])
+
+
 class FileData(TrajectoryData):
     def __init__(
         self,
@@ -91,6 +124,7 @@ class FileData(TrajectoryData):
         test_path: str | list[str] | None = None,
         context: int | None = None,
         long: list[int | str] | None = None,
+        positions: list[float] | None = None,
     ) -> None:
         """Trajectories from tables (text, xlsx, Parquet) or arrays (npz, mat, HDF5, NetCDF).
 
@@ -101,7 +135,7 @@ class FileData(TrajectoryData):
             states: Columns or arrays, by name, or by position from 0.
             controls: Likewise, the known inputs.
             trajectory: The column that tells trajectories apart.
-            space: The coordinate arrays of a periodic grid, which make it a PDE.
+            space: The coordinate arrays of a grid, which make it a PDE.
             axes: The state arrays' axes in order, where their lengths do not tell.
             rows: A:B, to use only these data rows, as a Python slice.
             origin: When a fractional system's memory starts. By default, at the first sample.
@@ -110,6 +144,7 @@ class FileData(TrajectoryData):
             test_path: Files to test on.
             context: For test and predict, the number of leading rows that are history.
             long: A long table's column of names and its column of values.
+            positions: Where each state column was measured, which makes them a field.
         """
         super().__init__()
         require(path, "name the file with --data.path")
@@ -140,7 +175,9 @@ class FileData(TrajectoryData):
             origin,
             date_format,
             _listed(long),
+            tuple(map(float, positions or ())),
         )
+        _check_positions(self.request)
 
     def inputs(self) -> list[Path]:
         """Every file that an output must not replace."""
@@ -176,17 +213,10 @@ class FileData(TrajectoryData):
             channels <= MOST_CHANNELS,
             f"{channels} states and controls: the limit is {MOST_CHANNELS}",
         )
+        data = _complete(data, self.path) if data.grid else data
         lengths = data.lengths
-        seen = (
-            torch.stack([part.isfinite().flatten(1, -2).all(1) for part in data.states])
-            if data.grid
-            else data.mask
-        )
+        seen = (data.index < lengths[:, None])[..., None] if data.grid else data.mask
         count, state = map(int, seen.count_nonzero(1)[lengths >= 2].sum(0).min(0))
-        require(
-            not data.grid or int(seen.all(-1).sum()) == int(lengths.sum()),
-            f"{self.path}: a field on a grid cannot be fitted with NaN in it; see --data.rows",
-        )
         require(
             count >= FEWEST_ROWS,
             f"{self.path}: too few rows: {data.names.states[state]!r} has {count} usable values, "

@@ -41,7 +41,7 @@ class Samples:
         """Put the states on a grid with these axes."""
         for axis, (name, x) in enumerate(coordinates.items()):
             require(
-                len(x) >= 3 and (np.diff(x) > 0).all(),
+                len(x) >= 3 and np.isfinite(x).all() and (np.diff(x) > 0).all(),
                 f"{self.path}: the coordinate {name!r} must be 3 or more increasing values",
             )
             self.periods = (*self.periods, period_of(x, lines_of(self.states, axis)))

@@ -32,6 +32,7 @@ class Request:
     origin: float | str | None = None
     date_format: str | None = None
     long: tuple[Column, ...] = ()
+    positions: tuple[float, ...] = ()
     # A file for a fitted model may hold one trajectory, and so lack the column that parts them.
     trajectory_optional: bool = False
     # For `predict`: keep all of the file, and add rows that reach this far past its end.
@@ -41,7 +42,7 @@ class Request:
     @property
     def streams(self) -> bool:
         """Fields on a grid are worked on a few trajectories at a time, except by `predict`."""
-        return bool(self.space) and not self.keep
+        return bool(self.space) and not (self.keep or self.positions)
 
     @property
     def numeric(self) -> tuple[Column, ...]:

@@ -59,6 +59,7 @@ class Domain(NamedTuple):
         order: Of the highest derivative.
         points: The data's coordinates. Without them, they are even and begin at zero.
         varying: The controls that vary in space, and so have derivatives.
+        fixed_mean: Each rate has its mean over the period taken off.
     """
 
     axes: tuple[str, ...]
@@ -69,6 +70,7 @@ class Domain(NamedTuple):
     points: Coordinates = ()
     walls: tuple[Wall, ...] = ()
     varying: tuple[int, ...] = ()
+    fixed_mean: bool = False
 
     @classmethod
     def restored(cls, plain: Sequence[Any]) -> "Domain":
@@ -119,6 +121,10 @@ class Domain(NamedTuple):
             return Axis(x, x[0], x[0] + self.periods[index], periodic=True)
         return Axis(x, x[0] - gaps[0] * (x[1] - x[0]), x[-1] + gaps[1] * (x[-1] - x[-2]))
 
+    @property
+    def grid(self) -> list[Axis]:
+        return [*map(self.axis, range(len(self.axes)))]
+
     def on(self, shape: Sequence[int], periods: Sequence[float], points: Coordinates) -> "Domain":
         """For another grid. A longer one needs more modes to hold the same wavelengths."""
         stretch = [new / old for new, old in zip(periods, self.periods, strict=True)]
@@ -160,5 +166,6 @@ class Domain(NamedTuple):
         resolution = f"Modes in space that the data excite: {[*self.band]}"
         return [
             *(f"{line} (--model.boundary)." for line in found),
+            *["Each rate has its mean over space taken off, as in the data."] * self.fixed_mean,
             f"{resolution}; in roll-outs: {[*self.modes]}.",
         ]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -38,6 +39,8 @@ SHOOTING_TIMES = 25
 LONGEST_MEASURED = 100
 # The `length` of shooting from each snapshot to the next.
 ONE_STEP = 2
+# Samples with less roughness than this have no more noise than rounding gives.
+ROUNDED = 1e-9
 # All errors in a window share those of its start, so it is worth about this many samples.
 WINDOW_WORTH = 32
 
@@ -144,12 +147,12 @@ class PartialStudy(OrdinaryStudy):
         data = self.source.observed()
         first = data.states[evenly(len(data), 8), :1].double()
         lost = float((first - self._in_space(first)).square().mean().sqrt())
-        return lost > 0.2 * float(self.targets_of_samples.error.mean()) > 0
+        plain = self.without_midpoints
+        return plain.roughness > ROUNDED and lost > 0.2 * float(plain.targets().error.mean())
 
     @property
-    def targets_of_samples(self) -> Targets:
-        """Without the midpoints of Algorithm 1."""
-        return replace(self, fill=None, doublings=0).targets()
+    def without_midpoints(self) -> Self:
+        return replace(self, fill=None, doublings=0)
 
     def make_validation(self) -> Trajectories:
         """A few trajectories, smoothed if they are noisy."""

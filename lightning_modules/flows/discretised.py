@@ -73,6 +73,7 @@ class Discretised:
         self._system = model.system
         self._domain = domain
         self._measured = measured
+        self._mean = (..., *[0] * len(domain.axes))  # its place among Fourier modes
         self._conditions = [
             Condition(*wall[:3], wall.value, wall.transfer if wall.kind == "flux" else None)
             for wall in domain.walls
@@ -91,7 +92,7 @@ class Discretised:
 
     def _basis(self, device: torch.device) -> Basis:
         domain = self._domain
-        axes = [*map(domain.axis, range(len(domain.axes)))]
+        axes = domain.grid
         if not domain.walls:
             return FourierBasis(axes, domain.modes, device)
         states = len(self._system.states)
@@ -140,6 +141,8 @@ class Discretised:
             self.linear[state] += slope * symbol
             removed = terms.pop(Term(state, leaf), 0.0) if self.basis.exact else 0.0
             extra[state] += (slope - removed) * symbol
+        if self._domain.fixed_mean:
+            self.linear[self._mean] = 0
         self._extra = extra if extra.any() else None
         if model.networks and isinstance(self.basis, FourierBasis):
             # A network knows nothing of the modes that the data leave alone, so none may grow.
@@ -226,7 +229,11 @@ class Discretised:
                 first |= {leaf: values[0] for leaf, values in more.items()}
             rates[1:].addcmul_(self._nudges, self._pushes(first))
         found = self.basis.transform(rates.movedim(-1, 2))
-        return found if self._extra is None else found.addcmul_(self._extra, s, value=-1)
+        if self._extra is not None:
+            found.addcmul_(self._extra, s, value=-1)
+        if self._domain.fixed_mean:
+            found[self._mean] = 0
+        return found
 
     def sampled(self, s: Tensor, conditions: Sequence[Condition]) -> Tensor:
         """The states on the data's grid, as (members, trajectories, *grid, states)."""

@@ -19,7 +19,7 @@ from lightning_modules.flows.discretised import CACHED_BLOCK, Discretised, field
 from solvers.controls import Control, SampledControl
 from solvers.spectral.axis import resolution
 from solvers.spectral.exponential import Integrator
-from solvers.spectral.sampling import PeriodicSampling, Sampling, sampling
+from solvers.spectral.sampling import PeriodicSampling, Sampling, WalledSampling
 from solvers.spectral.seam import lines_of
 
 # Local error, and the steps that a roll-out may take: in all, and for each of its samples.
@@ -32,19 +32,21 @@ MOST_REFINED = 4
 
 
 def sampling_of(domain: Domain, device: torch.device, share: float = 0.5) -> Sampling:
-    """On the domain's own points."""
-    return sampling([*map(domain.axis, range(len(domain.axes)))], domain.band, device, share)
+    """By default half of the band is tested: derivatives magnify the noise and aliasing above."""
+    if domain.walls:
+        return WalledSampling(domain.grid, domain.band, device, share)
+    return PeriodicSampling(domain.grid, domain.band, device, share, not domain.fixed_mean)
 
 
 def resolved(domain: Domain, snapshots: Tensor) -> Domain:
     """With the band and the modes that (snapshots, *grid, states) on its points need."""
-    axes = [*map(domain.axis, range(len(domain.axes)))]
+    axes = domain.grid
     if domain.walls:
         values = snapshots.nan_to_num().cpu().numpy()
         found = [resolution(axis, lines_of(values, k)) for k, axis in enumerate(axes)]
         band, modes = zip(*found, strict=True)
         return domain._replace(band=band, modes=modes)
-    given = PeriodicSampling(axes, [1] * len(axes), 1.0, snapshots.device)
+    given = PeriodicSampling(axes, [1] * len(axes), snapshots.device)
     band = tuple(given.grid.band(given.cropped(snapshots.movedim(-1, 1))))
     # Products of excited modes excite further ones, which matter even if the grid hides them.
     modes = tuple(min(2 * k, 3 * n // 4) for k, n in zip(band, given.grid.shape, strict=True))

@@ -15,12 +15,13 @@ from lightning_modules.fields.library import Scaling
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.matching import features
 from lightning_modules.fitting.partial import PartialStudy
-from lightning_modules.flows.partial import resolved
+from lightning_modules.flows.partial import resolved, sampling_of
 from lightning_modules.structure.boundary import Wishes, wishes_of
 from lightning_modules.structure.snapshots import by_shooting
 from lightning_modules.structure.terms import Choices, by_matching, with_subsets
 from lightning_modules.structure.walls import domain_in, with_walls
-from lightning_modules.thresholds import MISFIT
+from lightning_modules.thresholds import MISFIT, STRUCTURE_EARNS, TINY
+from solvers.spectral.sampling import PeriodicSampling
 from solvers.spectral.seam import has_seam, is_even, lines_of
 
 # Each further two orders would need another condition at each wall.
@@ -29,7 +30,8 @@ HIGHEST_WITH_WALLS = 2
 
 def _snapshots(data: Trajectories) -> Tensor:
     rows = evenly(len(data), 16)
-    samples = evenly(int(data.lengths.min()), 32)
+    count = min(32, int(data.lengths.max()))
+    samples = (2 * torch.arange(count) + 1) * data.lengths[rows, None] // (2 * count)
     return data.states[rows[:, None], samples].flatten(0, 1)
 
 
@@ -81,13 +83,38 @@ def _varying(data: Trajectories) -> tuple[int, ...]:
 def _with_conditions(study: PartialStudy) -> tuple[PartialStudy, Model]:
     """With the walls that suit the best polynomial between measured ones, which is also given."""
     data = study.observed()
-    study.targets()
-    scratch = replace(study, memo=dict(study.memo))  # whose models have the wrong walls
+    scratch = _apart(study)
     fit = by_shooting(scratch, by_matching(scratch))
     wishes = wishes_of(study.options["boundary"], data.names)
     floor = study.options["threshold"] * fit.count
     model = with_walls(fit, _snapshots(data).double().numpy(), wishes, floor).model
     return study.where(domain=domain_in(model)), model
+
+
+def _keeps_mean(study: PartialStudy) -> bool:
+    """Whether each state's mean over the period stays as it is, but for noise."""
+    targets = study.targets()
+    space = sampling_of(study.domain, targets.rates.device)
+    assert isinstance(space, PeriodicSampling)
+    rates = space.cropped(targets.rates[evenly(len(targets.rates), 256)].movedim(-1, 0)).flatten(2)
+    return bool((rates.mean(2).square().mean(1) < MISFIT * rates.square().mean((1, 2))).all())
+
+
+def _with_fixed_mean(study: PartialStudy) -> tuple[PartialStudy, Model]:
+    """Where the best polynomial does not keep the mean by itself, something else may."""
+    own = study.trial(by_matching(study))
+    if own.score.error <= TINY:
+        return study, own.model
+    other = _apart(study).where(domain=study.domain._replace(fixed_mean=True))
+    held = other.trial(by_matching(other))
+    better = held.score.error < STRUCTURE_EARNS * own.score.error
+    return (other, held.model) if better else (study, own.model)
+
+
+def _apart(study: PartialStudy) -> PartialStudy:
+    """With the same derivatives in time, but no models that are remembered for the other."""
+    targets = study.targets()
+    return replace(study, memo={key: v for key, v in study.memo.items() if v is targets})
 
 
 def choose_partial(study: PartialStudy) -> tuple[PartialStudy, Model | None]:
@@ -98,6 +125,8 @@ def choose_partial(study: PartialStudy) -> tuple[PartialStudy, Model | None]:
     best = None
     if study.domain.walls:
         study, best = _with_conditions(study)
+    elif options["field"] == "default" and _keeps_mean(study):
+        study, best = _with_fixed_mean(study)
     if options["all_inputs"] or not study.has_network:
         return study, best
     best = best or by_matching(study)

@@ -21,9 +21,9 @@ ITERATIONS = 8
 
 def far_apart(study: PartialStudy) -> bool:
     """Whether the snapshots are too few for time derivatives."""
-    targets = study.targets_of_samples
-    rough = replace(study, fill=None, doublings=0).roughness > NOISY
-    return rough and (float(targets.band.max()) > DENSE or not study.has_noise)
+    plain = study.without_midpoints
+    quick = float(plain.targets().band.max()) > DENSE
+    return plain.roughness > NOISY and (quick or not study.has_noise)
 
 
 def by_shooting(study: PartialStudy, model: Model, whole: bool = False) -> FieldFit:

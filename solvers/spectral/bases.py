@@ -64,7 +64,7 @@ class FourierBasis:
     exact = True
 
     def __init__(self, axes: Sequence[Axis], modes: Sequence[int], device: torch.device) -> None:
-        self._given = PeriodicSampling(axes, modes, 1.0, device)
+        self._given = PeriodicSampling(axes, modes, device)
         self.grid = Grid([8 * math.ceil(m / 3) for m in modes], self._given.grid.periods, device)
         self.kept = self.grid.within(modes)
 

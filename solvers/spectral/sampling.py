@@ -46,13 +46,19 @@ def across(matrices: Sequence[Tensor], values: Tensor) -> Tensor:
 
 class PeriodicSampling:
     def __init__(
-        self, axes: Sequence[Axis], band: Sequence[int], share: float, device: torch.device
+        self,
+        axes: Sequence[Axis],
+        band: Sequence[int],
+        device: torch.device,
+        share: float = 1.0,
+        tests_mean: bool = True,
     ) -> None:
         self._repeated = [k for k, axis in enumerate(axes, -len(axes)) if axis.repeats_end]
         shape = [len(axis.points) - axis.repeats_end for axis in axes]
         self.grid = Grid(shape, [axis.length for axis in axes], device)
         self._kept = self.grid.within(band)
         self._low = self.grid.within([max(min(k, FEWEST_TESTED), int(k * share)) for k in band])
+        self._low[(0,) * len(axes)] = tests_mean
 
     def cropped(self, fields: Tensor) -> Tensor:
         """Without a last point that is the first again."""
@@ -79,7 +85,7 @@ class PeriodicSampling:
 
 class WalledSampling:
     def __init__(
-        self, axes: Sequence[Axis], band: Sequence[int], share: float, device: torch.device
+        self, axes: Sequence[Axis], band: Sequence[int], device: torch.device, share: float
     ) -> None:
         self._axes = axes
         self._band = band
@@ -112,11 +118,3 @@ class WalledSampling:
         rows = [matrix.to(fields.device) for matrix in self._tests]
         with torch.autocast(fields.device.type, enabled=False):
             return across([matrix.T for matrix in rows], across(rows, fields))
-
-
-def sampling(
-    axes: Sequence[Axis], band: Sequence[int], device: torch.device, share: float = 0.5
-) -> Sampling:
-    """By default half of the band is tested: derivatives magnify the noise and the aliasing above."""
-    periodic = all(axis.periodic for axis in axes)
-    return (PeriodicSampling if periodic else WalledSampling)(axes, band, share, device)

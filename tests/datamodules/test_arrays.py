@@ -93,7 +93,7 @@ def test_controls_broadcast_and_a_separable_one_is_stored_so(tmp_path):
         ({"s": FIELD * 1j}, "complex"),
         ({"s": FIELD[:, :7]}, "does not fit"),
         ({"s": np.where(FIELD > 2.9, np.inf, FIELD)}, "infinite"),
-        ({"s": np.where(FIELD > 2.9, np.nan, FIELD)}, "NaN"),
+        ({"s": np.where(FIELD > 0.9, np.nan, FIELD)}, "NaN"),
         ({"t": T.round(1)}, "repeats a time"),
         ({"x": X.round()}, "increasing values"),
     ],
