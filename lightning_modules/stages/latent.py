@@ -1,8 +1,148 @@
-"""The stages that look for latent states."""
+"""The stages that look for latent states, dead times, doses and static functions."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from lightning_modules.fields.system import Model
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.judge import Trial
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.stages.base import Stage
+from lightning_modules.fitting.record import Judged
+from lightning_modules.stages.base import SolveStage, Stage, Standing
+from lightning_modules.structure import latent
+from lightning_modules.structure.linear import measured_linear
+from lightning_modules.structure.orders import is_noise
+from lightning_modules.structure.ordinary import may_hide
+from lightning_modules.thresholds import STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
+
+# A model that does this many times better than a linear one has found what the linear one lacks.
+FAR = 100
+# The same without controls, where only several measured states can make a search needless.
+FAR_UNFORCED = 4
+
+
+class Proposer(NamedTuple):
+    name: str
+    search: Callable[[OrdinaryStudy], Judged]
+    wanted: Callable[[Standing], bool]
+
+
+def _linear_wanted(now: Standing) -> bool:
+    study, error = now.study, now.best_score.error
+    if error <= TINY:
+        return False
+    names = study.observed().names
+    far = FAR if names.controls or len(names.states) == 1 else FAR_UNFORCED
+    return bool(study.structure.hidden) or measured_linear(study).error < far * error
+
+
+def _nonlinear_wanted(now: Standing) -> bool:
+    """Where all that matters is measured, the library's terms and network do this job."""
+    if not _linear_wanted(now) or now.best_score.whiteness > 1:
+        return False
+    study, linear = now.study, latent.linear(now.study)
+    if is_noise(linear.fit) or linear.error > FAR * now.best_score.error:
+        return False
+    needed = linear.error < STRUCTURE_EARNS * measured_linear(study).error
+    return bool(study.structure.hidden) or needed or may_hide(study)
+
+
+def _terms_wanted(now: Standing) -> bool:
+    return _nonlinear_wanted(now) and not is_noise(latent.statics(now.study).fit)
+
+
+def _network_wanted(now: Standing) -> bool:
+    misfit = _terms_wanted(now) and now.best_score.whiteness < WHITE
+    return misfit and not is_noise(latent.terms(now.study).fit)
+
+
+def _more_networks_wanted(now: Standing) -> bool:
+    return _network_wanted(now) and _promises(latent.network(now.study), now)
+
+
+def _promises(found: Judged, now: Standing) -> bool:
+    return found.error < UNSEEN_WORTH * now.best_score.error
+
+
+PROPOSERS = (
+    Proposer("latent linear model", latent.linear, _linear_wanted),
+    Proposer("static functions", latent.statics, _nonlinear_wanted),
+    Proposer("latent terms", latent.terms, _terms_wanted),
+    Proposer("latent network", latent.network, _network_wanted),
+    Proposer("median of networks", latent.median, _more_networks_wanted),
+)
+
+
+def _offer(proposer: Proposer, now: Standing) -> Judged:
+    found = proposer.search(now.study)
+    # On part of a long record a model does worse than it will on all of it.
+    hopeful = found.error < UNSEEN_WORTH**2 * now.best_score.error
+    return latent.completed(found, now.study) if hopeful else found
+
+
+def _replaces(found: Judged, now: Standing, share: float) -> bool:
+    """Whether it cuts the error to this share, or does as well as noise allows."""
+    cuts = found.error < (1 if is_noise(found.fit) else share) * now.best_score.error
+    simpler = is_noise(found.fit) and judge.cost(found.trial.model) < judge.cost(now.best)
+    return cuts or simpler
+
+
+def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
+    """A narrow winner waits for `last_latent_stages`, since it would keep the network from running."""
+    found = _offer(proposer, now)
+    first = now.study.has_network and now.winner not in _NAMES
+    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
+    if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
+        return now.best, found.fit.mean
+    return found.trial.model, found.fit.mean
+
+
+def _best_offer(now: Standing) -> Judged | None:
+    """The last of those that would have replaced the best model, one after another."""
+    leader = None
+    for proposer in PROPOSERS:
+        if now.winner not in _NAMES and proposer.wanted(now):
+            found = _offer(proposer, now)
+            rival = leader.trial if leader else Trial(now.best, now.best_score)
+            if _replaces(found, now, 1) and judge.confirms(found.trial, rival):
+                leader = found
+    return leader
+
+
+def _refit(now: Standing) -> tuple[Model, float]:
+    found = latent.refitted(now.model, now.study)
+    return found.trial.model, found.fit.mean
+
+
+_NAMES = {proposer.name for proposer in PROPOSERS}
+
+
+def _applies(study: OrdinaryStudy) -> bool:
+    """`--model.hidden` and `--model.field` each say what the model is to be."""
+    options = study.options
+    chosen = options["field"] == "default" and options["hidden"] is None
+    return chosen and options["finish"] and study.structure.domain is None
 
 
 def latent_stages(study: OrdinaryStudy) -> list[Stage]:
-    return []
+    return [
+        SolveStage(name=each.name, solve=partial(_solve, each), wanted=each.wanted, refit=_refit)
+        for each in PROPOSERS
+        if _applies(study)
+    ]
+
+
+def last_latent_stages(study: OrdinaryStudy) -> list[Stage]:
+    """After the network: the latent model that was held back, if it is still the best."""
+
+    def solve(now: Standing) -> tuple[Model, float]:
+        leader = _best_offer(now)
+        assert leader is not None
+        return leader.trial.model, leader.fit.mean
+
+    def wanted(now: Standing) -> bool:
+        return _best_offer(now) is not None
+
+    stage = SolveStage(name="latent model", solve=solve, wanted=wanted, refit=_refit)
+    return [stage] if _applies(study) else []

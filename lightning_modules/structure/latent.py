@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.record import STEPS, Judged, Record, better, judged, polished
+from lightning_modules.fitting.record import STEPS, Judged, Record, better, calibrated, judged, polished
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
 from lightning_modules.structure import couplings, orders
@@ -15,7 +15,8 @@ from lightning_modules.structure.linear import (
     latent_linear,
     once,
 )
-from lightning_modules.structure.median import median_of
+from lightning_modules.structure.median import is_median, median_of
+from lightning_modules.structure.sparsity import pruned
 from lightning_modules.structure.statics import with_statics
 
 # The order of the plainest base for nonlinear rates. A linear fit spends further states on misfit.
@@ -40,7 +41,7 @@ def _bases(study: Study) -> list[Judged]:
     """The best model without nonlinear rates, and a linear one of low order."""
     record, best, ladders, chains = latent_linear(study)
     bases = [better(statics(study), best, record)]
-    if bases[0] is best and all(each.chain.order == PLAIN_ORDER for each in chains):
+    if not ladders or bases[0] is best and all(each.chain.order == PLAIN_ORDER for each in chains):
         return bases
     plain = []
     for place, rungs in enumerate(ladders):
@@ -57,23 +58,54 @@ def terms(study: Study) -> Judged:
 
 
 @once
-def _networks(study: Study) -> list[Fit[Simulation]]:
-    """From several random starts on the base that does best with the first, the closest first."""
+def _pilot(study: Study) -> tuple[Judged, Judged]:
+    """The base on which a first network does best, and that network."""
     record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
     tried = [(base, couplings.with_network(base, record, seed)) for base in _bases(study)]
-    base, first = min(tried, key=lambda pair: judged(pair[1], record).error)
-    others = (couplings.with_network(base, record, seed + k) for k in range(1, couplings.STARTS))
-    return sorted([first, *others], key=lambda fit: fit.penalised)
+    return min(((base, judged(fit, record)) for base, fit in tried), key=lambda pair: pair[1].error)
 
 
 def network(study: Study) -> Judged:
-    return judged(_networks(study)[0], latent_linear(study).record)
+    return _pilot(study)[1]
 
 
-def median(study: Study, finish: Callable[[Fit], Fit] = lambda fit: fit) -> Judged:
-    return judged(median_of([*map(finish, _networks(study))]), latent_linear(study).record)
+@once
+def _members(study: Study) -> list[Fit[Simulation]]:
+    """Networks from several random starts."""
+    record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
+    base, first = _pilot(study)
+    others = (couplings.with_network(base, record, seed + k) for k in range(1, couplings.STARTS))
+    return [first.fit, *others]
 
 
-def on_all(model: Model, record: Record) -> Fit[Simulation]:
-    """Fitted again, to a record that holds more samples."""
-    return polished(record.started(model), 2 * STEPS, record.floor)
+@once
+def median(study: Study) -> Judged:
+    return judged(median_of(_members(study)), latent_linear(study).record)
+
+
+def completed(found: Judged, study: Study) -> Judged:
+    """Fitted to all of the training samples, if the search has used only some."""
+    record = latent_linear(study).record
+    if not record.partial:
+        return found
+
+    def complete() -> Judged:
+        wide = record.widened()
+        again = _fitted_to(wide, found.trial.model)
+        return again if again.fit.model.networks else pruned(again, wide)
+
+    return study.remembered(("completed", found.fit), complete)
+
+
+def refitted(model: Model, study: Study) -> Judged:
+    """To the held-out samples too."""
+    record = latent_linear(study).record.widened(whole=True)
+    return study.remembered("latent refit", lambda: _fitted_to(record, model))
+
+
+def _fitted_to(record: Record, model: Model) -> Judged:
+    """A median's members are fitted one by one, since it hides all but one of them at a time."""
+    if not is_median(model):
+        return judged(polished(record.started(model), 2 * STEPS, record.floor), record)
+    members = (record.started(calibrated(fit)) for fit in _members(record.study))
+    return judged(median_of([polished(fit, STEPS) for fit in members]), record)

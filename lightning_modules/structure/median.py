@@ -27,6 +27,10 @@ def median(values: Sequence[Expr]) -> Expr:
     return only
 
 
+def is_median(model: Model) -> bool:
+    return model.system.outputs[0].op == "max"
+
+
 def _moved(model: Model, suffix: str, states: int, delays: int) -> Model:
     """With its states and delays counted on from these, and with its blocks renamed."""
 

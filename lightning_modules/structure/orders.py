@@ -89,7 +89,10 @@ def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> li
         best = least(refined(each, record) for each in _finalists(screened))
         others = [projected(each, record) for each in _reinterpolated(best.chain, degrees, record)]
         if others and least(others).fit.loss < (1 + PROGRESS) * best.fit.loss:
-            best = least([best, refined(least(others), record)])
+            other = refined(least(others), record)
+            # The study's own interpolation stays unless another is clearly better.
+            lead = (other.chain.degree == degrees[0]) - (best.chain.degree == degrees[0])
+            best = other if other.fit.loss < (1 + lead * PROGRESS / 2) * best.fit.loss else best
         found.append(best)
         error = judged(best.fit, record).error
         lowest = min(lowest, error)
@@ -171,7 +174,7 @@ def interpolations(record: Record) -> list[int]:
     held, smooth = (windows.control.with_degree(k)(between).numpy() for k in (0, 3))
     if np.array_equal(held[..., ~record.doses], smooth[..., ~record.doses]):
         return [own]
-    return [*dict.fromkeys([own, INTERPOLATIONS["hold"], INTERPOLATIONS["cubic"]])]
+    return [*dict.fromkeys([own, *INTERPOLATIONS.values()])]
 
 
 def settled(best: Fitted, record: Record) -> Fitted:

@@ -41,14 +41,14 @@ def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
     study, left = _explained(study, sampled)
     if not data.names.controls and int(data.lengths.max()) > study.structure.window:
         study = study.where(window=_predictable(study))
-    may_hide = options["hidden"] is None and left > HIDING + 4 * _noise_in_rates(study)
-    may_hide &= int(data.lengths.max()) > WINDOWS[1] and int(data.lengths.sum()) > 2 * WINDOWS[1]
-    if options["field"] == "default" and not (may_hide or study.structure.hidden):
+    hides = options["hidden"] is None and left > HIDING + 4 * _noise_in_rates(study)
+    hides &= int(data.lengths.max()) > WINDOWS[1] and int(data.lengths.sum()) > 2 * WINDOWS[1]
+    if options["field"] == "default" and not (hides or study.structure.hidden):
         study = study.where(noisy=_noisy(study))
-    if not (may_hide or sampled):
+    if not (hides or sampled):
         return _with_history(study), None
     best = _best_polynomial(study)
-    for hidden in range(1, MOST_HIDDEN + 1) if may_hide else ():
+    for hidden in range(1, MOST_HIDDEN + 1) if hides else ():
         settled = study.structure.hidden < hidden - 1 and best.score.error < HOPELESS
         if settled or best.score.whiteness > WHITE or count * (1 + hidden) > MOST_STATES:
             break
@@ -59,6 +59,14 @@ def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
         best = _best_interpolation(study, best)
     study = _with_history(study.where(degree=best.model.system.degree))
     return study, best.model if study.structure.hidden else None
+
+
+def may_hide(study: OrdinaryStudy) -> bool:
+    """Whether the rates are more than a function of the inputs, as far as noise lets that be seen."""
+    return study.remembered("may hide", lambda: unexplained(study.samples()) > 10 * MISFIT) and (
+        len(study.observed().names.states) == 1
+        or unexplained(study.samples()) > HIDING + 4 * _noise_in_rates(study)
+    )
 
 
 def _alone(study: OrdinaryStudy) -> bool:

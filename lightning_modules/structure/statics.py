@@ -34,13 +34,15 @@ SCREENING = 3
 MOST_SPLITS = 30
 # Resonances that are tried behind a sensor without a sign, for each decade, and their damping.
 PER_DECADE, DAMPINGS = 8, (0.15, 0.7)
+# The least share of the time that such a response has each sign.
+FOLDED = 0.1
 
 
 def with_statics(linear: Fitted, record: Record) -> list[Fitted]:
     """For a record of one output: the linear chain, and then ever richer ones."""
     found = [linear]
     if _may_be_rectified(linear, record):
-        found += _grown(_rectified(linear.chain, record), record)
+        found += _folded(linear, record)
     base = least(found)
     if _finished(base, record):
         return found
@@ -108,6 +110,13 @@ def _may_be_rectified(linear: Fitted, record: Record) -> bool:
     """The output comes down to zero and no further, and a linear model misses it."""
     grounded = abs(np.nanmin(record.truth)) < record.output_scaling.spread[0] / 2
     return bool(grounded and linear.chain.offsets and linear.fit.mean > HOPELESS / 3)
+
+
+def _folded(linear: Fitted, record: Record) -> list[Fitted]:
+    """Chains whose sensor loses the sign, if the response does change its sign often."""
+    best = _rectified(linear.chain, record)
+    negative = (states_of(best.fit)[:, 0] < 0).mean()
+    return _grown(best, record) if min(negative, 1 - negative) > FOLDED and _gains(best, linear) else []
 
 
 def _rectified(linear: Chain, record: Record) -> Fitted:
