@@ -21,6 +21,8 @@ from lightning_modules.flows.driving import lags
 MOST = 12
 # A pole below this share of the fastest one is at zero.
 ROUNDING = 1e-10
+# A steady gain below this share of the direct one is none.
+CANCELLED = 1e-4
 
 
 def _is_linear(expr: Expr) -> bool:
@@ -79,7 +81,9 @@ def lines(model: Model) -> list[str]:
     poles[abs(poles) <= ROUNDING * abs(poles).max()] = 0
     if (poles.real < 0).all():  # then the outputs settle at (D − C A⁻¹ B) u
         settled = np.linalg.solve(rates[:count, :count], rates[:count, count:])
-        found = _gains(model, outputs[:, count:] - outputs[:, :count] @ settled) + found
+        gains = outputs[:, count:] - outputs[:, :count] @ settled
+        gains[abs(gains) < CANCELLED * abs(outputs[:, count:])] = 0
+        found = _gains(model, gains) + found
     return _modes(poles) + found
 
 

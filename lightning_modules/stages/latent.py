@@ -11,15 +11,18 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.record import Judged
 from lightning_modules.stages.base import SolveStage, Stage, Standing
 from lightning_modules.structure import latent
+from lightning_modules.structure.couplings import has_form
 from lightning_modules.structure.linear import measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
-from lightning_modules.thresholds import STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
+from lightning_modules.thresholds import RICHER, STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
 
 # A model that does this many times better than a linear one has found what the linear one lacks.
 FAR = 100
 # The same without controls, where only several measured states can make a search needless.
 FAR_UNFORCED = 4
+# A held-out error of this many times the one in training means overfitting.
+OVERFIT = 1.5
 
 
 class Proposer(NamedTuple):
@@ -54,23 +57,23 @@ def _terms_wanted(now: Standing) -> bool:
 
 def _network_wanted(now: Standing) -> bool:
     misfit = _terms_wanted(now) and now.best_score.whiteness < WHITE
-    return misfit and not is_noise(latent.terms(now.study).fit)
+    return misfit and not has_form(latent.terms(now.study), latent.statics(now.study))
 
 
-def _more_networks_wanted(now: Standing) -> bool:
-    return _network_wanted(now) and _promises(latent.network(now.study), now)
-
-
-def _promises(found: Judged, now: Standing) -> bool:
-    return found.error < UNSEEN_WORTH * now.best_score.error
+def _median_wanted(now: Standing) -> bool:
+    """It averages overfitting out, so the first network has to overfit, and still be of use."""
+    if not _network_wanted(now):
+        return False
+    first = latent.network(now.study)
+    return OVERFIT * first.fit.mean < first.error < UNSEEN_WORTH * now.best_score.error
 
 
 PROPOSERS = (
     Proposer("latent linear model", latent.linear, _linear_wanted),
     Proposer("static functions", latent.statics, _nonlinear_wanted),
-    Proposer("latent terms", latent.terms, _terms_wanted),
     Proposer("latent network", latent.network, _network_wanted),
-    Proposer("median of networks", latent.median, _more_networks_wanted),
+    Proposer("median of networks", latent.median, _median_wanted),
+    Proposer("latent terms", latent.terms, _terms_wanted),
 )
 
 
@@ -92,7 +95,9 @@ def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, since it would keep the network from running."""
     found = _offer(proposer, now)
     first = now.study.has_network and now.winner not in _NAMES
-    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
+    # The terms were picked on the held-out data, and a network's weights were not.
+    picked = proposer.search is latent.terms and "network" in now.winner
+    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1 - 2 * RICHER * picked)
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean
     return found.trial.model, found.fit.mean

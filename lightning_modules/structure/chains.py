@@ -22,6 +22,7 @@ from lightning_modules.fields.expressions import (
     control,
     delayed,
     net,
+    number,
     parameter,
     state,
 )
@@ -61,6 +62,7 @@ class Chain:
     curves: On the controls, by their place.
     sensor: On the output.
     rectified: The sensor loses the sign.
+    limits: At which it saturates.
     source: A chain whose output is the only input, in place of the controls.
     """
 
@@ -72,6 +74,7 @@ class Chain:
     curves: Mapping[int, Curve] = field(default_factory=dict)
     sensor: Curve | None = None
     rectified: bool = False
+    limits: tuple[float, float] = (-math.inf, math.inf)
     source: "Chain | None" = None
 
     @classmethod
@@ -268,7 +271,13 @@ class Plant:
                 self._terms.append(Term(place, late[key.column] if key.kind == GAIN else ONE))
             elif key.kind == DIRECT:
                 signal += self._number(chain, key, DIRECT) * prompt[key.column]
-        return self._bent(call("abs", signal) if chain.rectified else signal, chain.sensor)
+        signal = self._bent(call("abs", signal) if chain.rectified else signal, chain.sensor)
+        return clipped(signal, *chain.limits)
+
+
+def clipped(signal: Expr, low: float, high: float) -> Expr:
+    signal = call("max", signal, number(low)) if math.isfinite(low) else signal
+    return call("min", signal, number(high)) if math.isfinite(high) else signal
 
 
 def rounded(scaling: Scaling) -> tuple[float, ...]:

@@ -16,8 +16,9 @@ from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.record import STEPS, Judged, Record, judged, polished, states_of
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.driving import drive
-from lightning_modules.structure.chains import rounded
-from lightning_modules.structure.sparsity import enriched, pruned, state_matrix
+from lightning_modules.structure.chains import clipped, rounded
+from lightning_modules.structure.orders import is_noise
+from lightning_modules.structure.sparsity import drifting, enriched, pruned
 from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
 
 # Dry friction is tanh(v / slip). The slip is first this share of v's spread, and at least the next.
@@ -25,9 +26,9 @@ SLIP, FIRST_SLIP, LEAST_SLIP = "slip", 0.05, 1e-3
 # A network's tanh units, its fits from random starts, and the rounds of each.
 UNITS, STARTS, ROUNDS = 5, 5, 3
 # The prior's precision on a network's weights, in units of the errors' variance.
-RIDGE = 1.0
-# A mode that decays by less than this share over a window counts as an integral.
-DRIFT = 0.5
+RIDGE = 3.0
+# Terms that cut the loss by this factor are the plant's own. Others hold to this share beyond the data.
+FORM, MARGIN = 30, 0.1
 
 
 def _table(fit: Fit[Simulation]) -> np.ndarray:
@@ -46,14 +47,8 @@ def _arguments(fit: Fit[Simulation], record: Record) -> list[Expr]:
     controls = [
         leaf for leaf in system.inputs if leaf.op in ("control", "delayed") and leaf in used
     ]
-    count = len(system.states)
-    matrix = state_matrix(fit.model)
-    spread = np.array(system.spread)
-    poles, modes = np.linalg.eig(matrix * spread / spread[:, None])
-    drifting = {int(abs(mode).argmax()) for mode in modes.T[abs(poles) * record.span < DRIFT]}
-    return [*(state(k) for k in range(count) if k not in drifting), *controls]
-
-
+    kept = sorted(set(range(len(system.states))) - set(drifting(fit.model, record)))
+    return [*map(state, kept), *controls]
 
 
 def with_terms(base: Judged, record: Record) -> Judged:
@@ -66,10 +61,12 @@ def with_terms(base: Judged, record: Record) -> Judged:
     far = (abs(scaling.centre) > scaling.spread / 2) & system.hides_states
     offsets = np.where(far, rounded(scaling), scaling.offset).tolist()
     factors = [leaf - offset for leaf, offset in zip(leaves, offsets, strict=True)]
+    count = len(system.outputs)
+    speeds = {*system.inputs[:count], *(e for e in system.rates[:count] if e.op == "state")}
     rubbing = {
         call("tanh", leaf / (FIRST_SLIP * system.spread[leaf.value])): leaf
         for leaf in leaves
-        if leaf.op == "state" and abs(system.centre[leaf.value]) < system.spread[leaf.value]
+        if leaf in speeds and abs(system.centre[leaf.value]) < system.spread[leaf.value]
     }
     own = [Term(v.value, e) for rub, v in rubbing.items() for e in (rub, v * call("abs", v))]
     room = MOST_CANDIDATES // 2 // len(system.states)
@@ -81,12 +78,26 @@ def with_terms(base: Judged, record: Record) -> Judged:
     found = enriched(base, record, offered)
     if found is base:
         return base
-    chosen = [term.expr for term in found.fit.model.terms if term.expr in rubbing]
-    if not chosen:
-        return pruned(found, record)
-    model = _with_slips(found.trial.model, {expr: rubbing[expr] for expr in chosen})
-    sharper = judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record)
-    return pruned(enriched(pruned(sharper, record), record, offered[len(own) :]), record)
+    if chosen := {expr: rubbing[expr] for _, expr in found.fit.model.terms if expr in rubbing}:
+        model = _with_slips(found.trial.model, chosen)
+        found = pruned(judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record), record)
+    found = pruned(found, record)
+    if has_form(found, base):
+        return found
+    # A polynomial that only approximates runs away outside its data, so it is held level there.
+    margin = MARGIN * np.ptp(table, axis=0)
+    ends = zip(leaves, table.min(0) - margin, table.max(0) + margin, strict=True)
+    changes = {leaf: clipped(leaf, *both) for leaf, *both in ends}
+    terms = tuple(
+        Term(term.rate, substituted(term.expr, changes)) if term.expr.op == "mul" else term
+        for term in found.fit.model.system.terms
+    )
+    return judged(found.fit.of(found.fit.model.where(terms=terms)), record)
+
+
+def has_form(found: Judged, base: Judged) -> bool:
+    """Whether its terms explain so much that they are more than an approximation."""
+    return is_noise(found.fit) or FORM * found.fit.mean < base.fit.mean
 
 
 def _with_slips(model: Model, rubbing: dict[Expr, Expr]) -> Model:
@@ -117,6 +128,6 @@ def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
 def trained(fit: Fit[Simulation], steps: int = STEPS) -> Fit[Simulation]:
     """The most probable weights, under a prior about zero."""
     model = fit.model.changed(
-        "network", centre=0.0, precision=RIDGE * fit.mean * fit.count / fit.noise.effective / 10
+        "network", centre=0.0, precision=RIDGE * fit.mean
     )
     return polished(fit.of(model), steps)

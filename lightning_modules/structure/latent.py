@@ -17,7 +17,7 @@ from lightning_modules.structure.linear import (
 )
 from lightning_modules.structure.median import is_median, median_of
 from lightning_modules.structure.sparsity import pruned
-from lightning_modules.structure.statics import with_statics
+from lightning_modules.structure.statics import saturated, with_statics
 
 # The order of the plainest base for nonlinear rates. A linear fit spends further states on misfit.
 PLAIN_ORDER = 2
@@ -41,12 +41,14 @@ def _bases(study: Study) -> list[Judged]:
     """The best model without nonlinear rates, and a linear one of low order."""
     record, best, ladders, chains = latent_linear(study)
     bases = [better(statics(study), best, record)]
-    if not ladders or bases[0] is best and all(each.chain.order == PLAIN_ORDER for each in chains):
+    if not ladders:
         return bases
+    if bases[0] is best and [each.chain.order for each in chains] == [PLAIN_ORDER]:
+        bases = []
     plain = []
     for place, rungs in enumerate(ladders):
         part, rung = record.only(place), rungs[min(PLAIN_ORDER, len(rungs)) - 1]
-        plain.append(orders.uncentred(orders.settled(rung, part), part))
+        plain.append(saturated(orders.uncentred(orders.settled(rung, part), part), part))
     return [*bases, judged(joined(plain, record), record)]
 
 

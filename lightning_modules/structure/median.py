@@ -28,7 +28,8 @@ def median(values: Sequence[Expr]) -> Expr:
 
 
 def is_median(model: Model) -> bool:
-    return model.system.outputs[0].op == "max"
+    first = model.system.outputs[0]
+    return first.op == "max" and first.args[1].op == "min"
 
 
 def _moved(model: Model, suffix: str, states: int, delays: int) -> Model:

@@ -6,22 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_modules.fields import kernel
-from lightning_modules.fields.expressions import control, delayed, parameter, substituted
+from lightning_modules.fields.expressions import ONE, control, delayed, parameter, state, substituted
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import TERMS, Delay, Model, Term
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.record import STEPS, Judged, Record, better, judged, polished
 from lightning_modules.flows.driving import lags
 from lightning_modules.structure.chains import LAGS
-from lightning_modules.thresholds import MOST_CANDIDATES
+from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
 from solvers.subsets import SubsetSearch
 
-# The most terms that one round adds, and the most rounds.
+# The most terms that are added, and the most rounds. Beyond that a network extrapolates better.
 MOST_ADDED, ROUNDS = 8, 3
 # A second, richer set is proposed at this share of the price, for held-out data to decide on.
 BOLD = 0.2
-# The share by which dropping terms may raise the error, and by which a mode may grow in a window.
+# A rise in the error, or a mode's growth in a window, below this share counts as none.
 HARMLESS = 0.02
+# A mode that decays by less than this share over a window counts as an integral.
+DRIFT = 0.5
 
 
 def _with(model: Model, kept: Sequence[int], new: Sequence[Term] = ()) -> Model:
@@ -46,11 +48,12 @@ def _reduced(total: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 def enriched(best: Judged, record: Record, offered: Sequence[Term]) -> Judged:
     """With more terms. It keeps its own: in latent coordinates, swaps mislead a linearisation."""
+    most = len(best.fit.model.terms) + MOST_ADDED
     for _ in range(ROUNDS):
         fit = best.fit.of(best.trial.model)
         own = range(len(fit.model.system.terms))
         new = [term for term in offered if term not in fit.model.system.terms]
-        if not (new and record.floor < fit.loss < math.inf) or len(own) > MOST_CANDIDATES:
+        if not (new and record.floor < fit.loss < math.inf) or len(own) >= min(most, MOST_CANDIDATES):
             break
         wide = _with(fit.model, own, new)
         total = fit.of(wide).normal().total
@@ -58,7 +61,7 @@ def enriched(best: Judged, record: Record, offered: Sequence[Term]) -> Judged:
             break
         columns = wide.parameters.among_free(TERMS)
         columns[np.flatnonzero(columns)[: len(own)]] = False
-        sets = SubsetSearch(_reduced(total, columns)).records(np.ones(len(new), bool), MOST_ADDED)
+        sets = SubsetSearch(_reduced(total, columns)).records(np.ones(len(new), bool), most - len(own))
         costs = np.array([sum(judge.term_cost(new[k].expr) for k in s.columns) for s in sets])
         losses = np.log([subset.loss + record.floor + 1e-300 for subset in sets])
         picks = {int(np.argmin(losses + judge.price(fit) * share * costs)) for share in (1, BOLD)}
@@ -80,7 +83,26 @@ def pruned(best: Judged, record: Record) -> Judged:
         if lags(model)[index] < record.step or delayed(index) not in model.system.parts:
             prompt = polished(best.fit.of(_undelayed(model, index)), STEPS, record.floor)
             best = better(judged(prompt, record), best, record)
-    return best
+    return _leaky(best, record)
+
+
+def _leaky(best: Judged, record: Record) -> Judged:
+    """A mode that outlasts a window is made to decay over one, unless the data clearly object.
+
+    An integrator fits a slow drift as well as a leak does, but leaves every bound in a long run.
+    """
+    model = best.trial.model
+    places = drifting(model, record)
+    if not (places and model.system.hides_states and model.system.controls):
+        return best
+    levels = [Term(k, ONE) for k in places if Term(k, ONE) not in model.terms]
+    leaks = [Term(k, state(k) - model.system.centre[k]) for k in places]
+    model = _with(model, range(len(model.terms)), [*levels, *leaks])
+    high = np.append(model.parameters[TERMS].high[: -len(leaks)], [-1 / record.span] * len(leaks))
+    model = model.changed(TERMS, high=high, values=np.minimum(model.parameters[TERMS].values, high))
+    leaky = judged(polished(best.fit.of(model), STEPS, record.floor), record)
+    allowed = math.exp(judge.price(best.fit)) * (best.fit.loss + record.floor)
+    return leaky if leaky.fit.loss < allowed else best
 
 
 def _undelayed(model: Model, index: int) -> Model:
@@ -98,7 +120,6 @@ def _undelayed(model: Model, index: int) -> Model:
 
 
 def _fewer_terms(best: Judged, record: Record) -> Judged:
-    """Without the terms that would not earn their place even if the errors were independent."""
     nonzero = np.flatnonzero(best.trial.model.parameters[TERMS].values).tolist()
     if len(nonzero) < len(best.trial.model.terms):  # a pole on its bound is an integrator
         best = judged(best.fit.of(_with(best.trial.model, nonzero)), record)
@@ -112,7 +133,7 @@ def _fewer_terms(best: Judged, record: Record) -> Judged:
     shift = np.eye(count + 1)
     shift[:, -1] = np.append(fit.model.parameters[TERMS].values, -1)
     search = SubsetSearch(shift.T @ total @ shift)
-    price = min(judge.price(fit), (math.log(fit.count) + 2) / fit.count)
+    price = judge.price(fit)
     sets = search.records(np.zeros(count, bool), count, range(count))
     ideal = min(sets, key=lambda s: judge.criterion(s.loss, len(s.columns), price, record.floor))
     # Where the linearisation promised too much, half as many are dropped.
@@ -124,21 +145,31 @@ def _fewer_terms(best: Judged, record: Record) -> Judged:
         block = model.parameters[TERMS]
         model = model.changed(TERMS, values=values.clip(block.low, block.high))
         simpler = judged(polished(record.started(model, fit), STEPS, record.floor), record)
-        allowed = (1 + 5 * HARMLESS) * best.error + record.study.options["threshold"]
+        # Smooth errors make terms dear, so held-out data must agree unless the loss hardly moves.
+        unneeded = judge.prefers(simpler.fit, fit, math.log(fit.count) / fit.count, record.floor)
+        share = SIMPLER if unneeded else HARMLESS
+        allowed = (1 + share) * best.error + record.study.options["threshold"]
         if judge.prefers(simpler.fit, fit, price, record.floor) and simpler.error <= allowed:
             return simpler
         dropped //= 2
     return best
 
 
-def state_matrix(model: Model) -> np.ndarray:
+def _state_matrix(model: Model) -> np.ndarray:
     """The rates' Jacobian at the centre of the states, with no control."""
     point = np.zeros((1, len(model.system.inputs)))
     point[0, : len(model.system.states)] = model.system.centre
     return kernel.jacobians(model.held(), point)[1][0]
 
 
+def drifting(model: Model, record: Record) -> list[int]:
+    """For each mode that hardly decays over a window, the state that shows it most."""
+    spread = np.array(model.system.spread)
+    poles, modes = np.linalg.eig(np.nan_to_num(_state_matrix(model) * spread / spread[:, None]))
+    return sorted({int(abs(mode).argmax()) for mode in modes.T[abs(poles) * record.span < DRIFT]})
+
+
 def grows(model: Model, record: Record) -> bool:
-    matrix = state_matrix(model)
+    matrix = _state_matrix(model)
     rate = np.linalg.eigvals(matrix).real.max() if np.isfinite(matrix).all() else math.inf
     return bool(rate * record.span > HARMLESS)
