@@ -27,7 +27,7 @@ OVERFIT = 1.5
 
 class Proposer(NamedTuple):
     name: str
-    search: Callable[[OrdinaryStudy], Judged]
+    search: Callable[[Standing], Judged]
     wanted: Callable[[Standing], bool]
 
 
@@ -47,38 +47,44 @@ def _nonlinear_wanted(now: Standing) -> bool:
     study, linear = now.study, latent.linear(now.study)
     if is_noise(linear.fit) or linear.error > FAR * now.best_score.error:
         return False
-    needed = linear.error < STRUCTURE_EARNS * measured_linear(study).error
+    needed = linear.error < STRUCTURE_EARNS * measured_linear(study).error or now.winner in _NAMES
     return bool(study.structure.hidden) or needed or may_hide(study)
 
 
-def _terms_wanted(now: Standing) -> bool:
+def _misfit(now: Standing) -> bool:
     return _nonlinear_wanted(now) and not is_noise(latent.statics(now.study).fit)
 
 
 def _network_wanted(now: Standing) -> bool:
-    misfit = _terms_wanted(now) and now.best_score.whiteness < WHITE
+    misfit = _misfit(now) and now.best_score.whiteness < WHITE
     return misfit and not has_form(latent.terms(now.study), latent.statics(now.study))
 
 
-def _median_wanted(now: Standing) -> bool:
-    """It averages overfitting out, so the first network has to overfit, and still be of use."""
-    if not _network_wanted(now):
-        return False
+def _network(now: Standing) -> Judged:
+    """More networks average overfitting out, so the first has to overfit, and still be of use."""
     first = latent.network(now.study)
-    return OVERFIT * first.fit.mean < first.error < UNSEEN_WORTH * now.best_score.error
+    hopeful = OVERFIT * first.fit.mean < first.error < UNSEEN_WORTH**2 * now.best_score.error
+    return latent.networks(now.study) if hopeful else first
+
+
+def _terms_wanted(now: Standing) -> bool:
+    """Terms are picked on the held-out data, so beside a network their training error counts too."""
+    if not _misfit(now) or (terms := latent.terms(now.study)) is latent.statics(now.study):
+        return False
+    expected = max(terms.error, OVERFIT * terms.fit.mean)
+    return not _network_wanted(now) or expected < (1 - RICHER) * _network(now).error
 
 
 PROPOSERS = (
-    Proposer("latent linear model", latent.linear, _linear_wanted),
-    Proposer("static functions", latent.statics, _nonlinear_wanted),
-    Proposer("latent network", latent.network, _network_wanted),
-    Proposer("median of networks", latent.median, _median_wanted),
-    Proposer("latent terms", latent.terms, _terms_wanted),
+    Proposer("latent linear model", lambda now: latent.linear(now.study), _linear_wanted),
+    Proposer("static functions", lambda now: latent.statics(now.study), _nonlinear_wanted),
+    Proposer("latent network", _network, _network_wanted),
+    Proposer("latent terms", lambda now: latent.terms(now.study), _terms_wanted),
 )
 
 
 def _offer(proposer: Proposer, now: Standing) -> Judged:
-    found = proposer.search(now.study)
+    found = proposer.search(now)
     # On part of a long record a model does worse than it will on all of it.
     hopeful = found.error < UNSEEN_WORTH**2 * now.best_score.error
     return latent.completed(found, now.study) if hopeful else found
@@ -95,9 +101,7 @@ def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, since it would keep the network from running."""
     found = _offer(proposer, now)
     first = now.study.has_network and now.winner not in _NAMES
-    # The terms were picked on the held-out data, and a network's weights were not.
-    picked = proposer.search is latent.terms and "network" in now.winner
-    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1 - 2 * RICHER * picked)
+    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean
     return found.trial.model, found.fit.mean

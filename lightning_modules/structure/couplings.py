@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_modules.fields import kernel
+from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.expressions import Expr, call, nodes, parameter, state, substituted
 from lightning_modules.fields.library import Scaling, monomials
 from lightning_modules.fields.networks import Network, initialised
@@ -28,7 +29,7 @@ UNITS, STARTS, ROUNDS = 5, 5, 3
 # The prior's precision on a network's weights, in units of the errors' variance.
 RIDGE = 3.0
 # Terms that cut the loss by this factor are the plant's own. Others hold to this share beyond the data.
-FORM, MARGIN = 30, 0.1
+FORM, MARGIN = 30, 0.5
 
 
 def _table(fit: Fit[Simulation]) -> np.ndarray:
@@ -84,15 +85,20 @@ def with_terms(base: Judged, record: Record) -> Judged:
     found = pruned(found, record)
     if has_form(found, base):
         return found
-    # A polynomial that only approximates runs away outside its data, so it is held level there.
-    margin = MARGIN * np.ptp(table, axis=0)
-    ends = zip(leaves, table.min(0) - margin, table.max(0) + margin, strict=True)
-    changes = {leaf: clipped(leaf, *both) for leaf, *both in ends}
-    terms = tuple(
-        Term(term.rate, substituted(term.expr, changes)) if term.expr.op == "mul" else term
-        for term in found.fit.model.system.terms
-    )
-    return judged(found.fit.of(found.fit.model.where(terms=terms)), record)
+    return judged(found.fit.of(_bounded(found.fit)), record)
+
+
+def _bounded(fit: Fit[Simulation]) -> Model:
+    """A product that only approximates runs away outside its data, so it is held level there."""
+    evaluator, terms = Evaluator(fit.model), fit.model.system.terms
+    leaves = evaluator.leaves(torch.from_numpy(_table(fit)))
+    values = evaluator.function([term.expr for term in terms])(leaves).numpy()
+    bounded = []
+    for (rate, expr), own in zip(terms, values, strict=True):
+        ends = (own.min() - MARGIN * np.ptp(own), own.max() + MARGIN * np.ptp(own))
+        level = clipped(expr, *(float(f"{end:.3g}") for end in ends))
+        bounded.append(Term(rate, level if expr.op == "mul" else expr))
+    return fit.model.where(terms=tuple(bounded))
 
 
 def has_form(found: Judged, base: Judged) -> bool:

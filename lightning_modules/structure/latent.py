@@ -1,5 +1,6 @@
 """The models with latent states that are proposed for a study. Each is searched for once."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import TypeVar
@@ -18,6 +19,7 @@ from lightning_modules.structure.linear import (
 from lightning_modules.structure.median import is_median, median_of
 from lightning_modules.structure.sparsity import pruned
 from lightning_modules.structure.statics import saturated, with_statics
+from lightning_modules.thresholds import RICHER
 
 # The order of the plainest base for nonlinear rates. A linear fit spends further states on misfit.
 PLAIN_ORDER = 2
@@ -73,16 +75,30 @@ def network(study: Study) -> Judged:
 
 @once
 def _members(study: Study) -> list[Fit[Simulation]]:
-    """Networks from several random starts."""
+    """Networks from random starts: five, or three where those gain nothing from their median."""
     record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
     base, first = _pilot(study)
-    others = (couplings.with_network(base, record, seed + k) for k in range(1, couplings.STARTS))
-    return [first.fit, *others]
+    fits = [first.fit]
+    for count in (3, couplings.STARTS):
+        fits += [couplings.with_network(base, record, seed + k) for k in range(len(fits), count)]
+        if not _median_gains(fits, record):
+            break
+    return fits
+
+
+def _median_gains(fits: list[Fit[Simulation]], record: Record) -> bool:
+    """Against a typical member, since the one that does best on held-out data was also lucky."""
+    typical = statistics.geometric_mean(judged(fit, record).error + 1e-300 for fit in fits)
+    return judged(median_of(fits), record).error < (1 - RICHER) * typical
 
 
 @once
-def median(study: Study) -> Judged:
-    return judged(median_of(_members(study)), latent_linear(study).record)
+def networks(study: Study) -> Judged:
+    """The median of several if that is clearly better, and else the best one."""
+    record, fits = latent_linear(study).record, _members(study)
+    if _median_gains(fits, record):
+        return judged(median_of(fits), record)
+    return min((judged(fit, record) for fit in fits), key=lambda each: each.error)
 
 
 def completed(found: Judged, study: Study) -> Judged:

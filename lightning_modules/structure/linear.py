@@ -7,6 +7,7 @@ from functools import wraps
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_modules.fields import kernel
 from lightning_modules.fields.expressions import ONE, ZERO, Expr, control, parameter, state
@@ -28,6 +29,8 @@ from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
 
 # The most states of all outputs together. Each output gets an equal share, and needs two.
 MOST_STATES = 20
+# The steps that one row of a regression spans. Over several, the change stands out from the noise.
+SUMMED = (1, 8)
 T = TypeVar("T")
 
 
@@ -105,7 +108,7 @@ def _search(record: Record) -> Linear:
     coupled = enriched(best, record, _couplings(plain))
     best = pruned(_stable(coupled, best, record), record)
     if count > 1:
-        lags = _shortest_lags([each.chain for each in chains])
+        lags = _first_lags([each.chain for each in chains], record)
         rival = pruned(_measured(record, lags, degrees[0]), record)
         best = better(_stable(rival, best, record), best, record)
     return Linear(record, best, ladders, chains)
@@ -134,9 +137,11 @@ def _couplings(chains: Sequence[Fitted]) -> list[Term]:
     ]
 
 
-def _shortest_lags(chains: Sequence[Chain]) -> dict[int, float]:
-    lags = [item for chain in chains for item in chain.having(LAGS).items()]
-    return {key.column: lag for key, lag in sorted(lags, key=lambda item: -item[1])}
+def _first_lags(chains: Sequence[Chain], record: Record) -> dict[int, float]:
+    """For every control, the shortest that any output has, or next to none."""
+    lags = dict.fromkeys(np.flatnonzero(~record.doses).tolist(), record.step / 2)
+    found = [item for chain in chains for item in chain.having(LAGS).items()]
+    return lags | {key.column: lag for key, lag in sorted(found, key=lambda item: -item[1])}
 
 
 def _measured(record: Record, lags: dict[int, float], degree: int | None = None) -> Judged:
@@ -153,14 +158,14 @@ def _measured(record: Record, lags: dict[int, float], degree: int | None = None)
     for index, column in enumerate(lags):
         model, inputs[column] = model.with_delay(column, parameter(LAGS, index))
     model = model.with_block(LAGS, Block.of([*lags.values()], low=0) if lags else None)
-    model = _regressed(model, inputs, record)
-    fit = record.guessed(model)
-    if len(model.terms) <= MOST_CANDIDATES:
+    guesses = (record.guessed(_regressed(model, inputs, record, steps)) for steps in SUMMED)
+    fit = min(guesses, key=lambda guess: guess.loss)
+    if len(fit.model.terms) <= MOST_CANDIDATES:
         fit = polished(fit, STEPS, record.floor)
     return judged(fit, record)
 
 
-def _regressed(model: Model, inputs: dict[int, Expr], record: Record) -> Model:
+def _regressed(model: Model, inputs: dict[int, Expr], record: Record, summed: int) -> Model:
     """With terms in the states and these `inputs`, or jumps for those that are doses."""
     system, windows = model.system, record.windows
     drive = with_delays(model, windows.control.with_degree(system.degree))
@@ -173,6 +178,8 @@ def _regressed(model: Model, inputs: dict[int, Expr], record: Record) -> Model:
     pushes = np.where(record.doses, given, steps * (between - offsets))
     table = np.concatenate([steps * (truth[:, 1:] + truth[:, :-1]) / 2, pushes, steps], -1)
     changes = np.diff(truth, axis=1)
+    summed = min(summed, changes.shape[1])
+    table, changes = (sliding_window_view(x, summed, 1).sum(-1) for x in (table, changes))
     kept = np.isfinite(changes).all(-1)
     norms = np.linalg.norm(table[kept], axis=0) + 1e-300
     values = np.linalg.lstsq(table[kept] / norms, changes[kept], 1e-7)[0].T / norms

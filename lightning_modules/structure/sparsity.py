@@ -11,9 +11,8 @@ from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import TERMS, Delay, Model, Term
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.record import STEPS, Judged, Record, better, judged, polished
-from lightning_modules.flows.driving import lags
 from lightning_modules.structure.chains import LAGS
-from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
+from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER, UNSEEN_WORTH
 from solvers.subsets import SubsetSearch
 
 # The most terms that are added, and the most rounds. Beyond that a network extrapolates better.
@@ -79,10 +78,9 @@ def pruned(best: Judged, record: Record) -> Judged:
     """Without the terms and the dead times that it can do without."""
     best = _fewer_terms(best, record)
     for index in reversed(range(len(best.fit.model.system.delays))):
-        model = best.trial.model
-        if lags(model)[index] < record.step or delayed(index) not in model.system.parts:
-            prompt = polished(best.fit.of(_undelayed(model, index)), STEPS, record.floor)
-            best = better(judged(prompt, record), best, record)
+        prompt = best.fit.of(_undelayed(best.trial.model, index))
+        if prompt.loss < UNSEEN_WORTH * (best.fit.loss + record.floor):
+            best = better(judged(polished(prompt, STEPS, record.floor), record), best, record)
     return _leaky(best, record)
 
 
