@@ -34,6 +34,12 @@ def _is_linear(expr: Expr) -> bool:
     return expr.op in ("state", "control", "delayed", "number", "parameter")
 
 
+def _sensed(expr: Expr) -> Expr:
+    """What reaches a sensor that saturates or loses the sign."""
+    limited = expr.op in ("min", "max") and expr.args[1].op == "number"
+    return _sensed(expr.args[0]) if limited or expr.op == "abs" else expr
+
+
 def _linear_part(model: Model) -> Model | None:
     """Without its static functions, and with each control as one more state.
 
@@ -41,13 +47,14 @@ def _linear_part(model: Model) -> Model | None:
     """
     system = model.system
     count, controls = len(system.states), range(len(system.controls))
-    changes = {part: ZERO for part in system.parts if part.op == "item" and len(part.args[0].args) == 1}
+    changes = {
+        part: ZERO for part in system.parts if part.op == "item" and len(part.args[0].args) == 1
+    }
     changes |= {control(k): state(count + k) for k in controls}
     changes |= {delayed(k): state(count + d.control) for k, d in enumerate(system.delays)}
     rates = [substituted(rate, changes) for rate in system.rates]
     terms = [Term(rate, substituted(expr, changes)) for rate, expr in system.terms]
-    outputs = [substituted(expr, changes) for expr in system.outputs]
-    outputs = [expr.args[0] if expr.op == "abs" else expr for expr in outputs]
+    outputs = [_sensed(substituted(expr, changes)) for expr in system.outputs]
     added = any(e.op == "item" for rate in system.rates for e in operands(rate, "add"))
     if added or not all(map(_is_linear, [*rates, *(term.expr for term in terms), *outputs])):
         return None

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from datamodules.cleaning import Limit
 from lightning_modules.fields.expressions import (
     ONE,
     ZERO,
@@ -62,7 +63,6 @@ class Chain:
     curves: On the controls, by their place.
     sensor: On the output.
     rectified: The sensor loses the sign.
-    limits: At which it saturates.
     source: A chain whose output is the only input, in place of the controls.
     """
 
@@ -74,7 +74,6 @@ class Chain:
     curves: Mapping[int, Curve] = field(default_factory=dict)
     sensor: Curve | None = None
     rectified: bool = False
-    limits: tuple[float, float] = (-math.inf, math.inf)
     source: "Chain | None" = None
 
     @classmethod
@@ -136,9 +135,11 @@ class Chain:
 
 
 class Plant:
-    """The `model` of one chain for each of a record's outputs."""
+    """The `model` of one chain for each of a record's outputs, with their sensors' `limits`."""
 
-    def __init__(self, chains: Sequence[Chain], record: Record) -> None:
+    def __init__(
+        self, chains: Sequence[Chain], record: Record, limits: Sequence[Limit] = ()
+    ) -> None:
         self.chains = chains
         self._record = record
         self._entries: dict[str, list[tuple[float, float, float]]] = {}
@@ -153,6 +154,9 @@ class Plant:
         blank = record.study.library.blank.system
         spreads = [blank.output_spread[k] for k in record.columns]
         outputs = [self._write(chain, place, spreads[place]) for place, chain in enumerate(chains)]
+        for place, limit in limits:
+            side = "min" if limit > record.output_scaling.centre[place] else "max"
+            outputs[place] = call(side, outputs[place], number(limit))
         measured = [blank.measured[k] for k in record.columns]
         fresh = latent_names([*blank.measured, *blank.controls])
         places = range(len(self._rates))
@@ -271,13 +275,7 @@ class Plant:
                 self._terms.append(Term(place, late[key.column] if key.kind == GAIN else ONE))
             elif key.kind == DIRECT:
                 signal += self._number(chain, key, DIRECT) * prompt[key.column]
-        signal = self._bent(call("abs", signal) if chain.rectified else signal, chain.sensor)
-        return clipped(signal, *chain.limits)
-
-
-def clipped(signal: Expr, low: float, high: float) -> Expr:
-    signal = call("max", signal, number(low)) if math.isfinite(low) else signal
-    return call("min", signal, number(high)) if math.isfinite(high) else signal
+        return self._bent(call("abs", signal) if chain.rectified else signal, chain.sensor)
 
 
 def rounded(scaling: Scaling) -> tuple[float, ...]:

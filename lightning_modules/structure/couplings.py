@@ -8,7 +8,15 @@ import torch
 
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.expressions import Expr, call, nodes, parameter, state, substituted
+from lightning_modules.fields.expressions import (
+    Expr,
+    call,
+    nodes,
+    number,
+    parameter,
+    state,
+    substituted,
+)
 from lightning_modules.fields.library import Scaling, monomials
 from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
@@ -17,7 +25,7 @@ from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.record import STEPS, Judged, Record, judged, polished, states_of
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.driving import drive
-from lightning_modules.structure.chains import clipped, rounded
+from lightning_modules.structure.chains import rounded
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.sparsity import drifting, enriched, pruned
 from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
@@ -81,7 +89,9 @@ def with_terms(base: Judged, record: Record) -> Judged:
         return base
     if chosen := {expr: rubbing[expr] for _, expr in found.fit.model.terms if expr in rubbing}:
         model = _with_slips(found.trial.model, chosen)
-        found = pruned(judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record), record)
+        found = pruned(
+            judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record), record
+        )
     found = pruned(found, record)
     if has_form(found, base):
         return found
@@ -96,7 +106,8 @@ def _bounded(fit: Fit[Simulation]) -> Model:
     bounded = []
     for (rate, expr), own in zip(terms, values, strict=True):
         ends = (own.min() - MARGIN * np.ptp(own), own.max() + MARGIN * np.ptp(own))
-        level = clipped(expr, *(float(f"{end:.3g}") for end in ends))
+        low, high = (number(float(f"{end:.3g}")) for end in ends)
+        level = call("min", call("max", expr, low), high)
         bounded.append(Term(rate, level if expr.op == "mul" else expr))
     return fit.model.where(terms=tuple(bounded))
 
@@ -133,7 +144,5 @@ def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
 
 def trained(fit: Fit[Simulation], steps: int = STEPS) -> Fit[Simulation]:
     """The most probable weights, under a prior about zero."""
-    model = fit.model.changed(
-        "network", centre=0.0, precision=RIDGE * fit.mean
-    )
+    model = fit.model.changed("network", centre=0.0, precision=RIDGE * fit.mean)
     return polished(fit.of(model), steps)

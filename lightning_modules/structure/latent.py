@@ -1,13 +1,18 @@
 """The models with latent states that are proposed for a study. Each is searched for once."""
 
 import statistics
-from collections.abc import Callable
-from functools import partial, wraps
-from typing import TypeVar
 
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.record import STEPS, Judged, Record, better, calibrated, judged, polished
+from lightning_modules.fitting.record import (
+    STEPS,
+    Judged,
+    Record,
+    better,
+    calibrated,
+    judged,
+    polished,
+)
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
 from lightning_modules.structure import couplings, orders
@@ -18,7 +23,7 @@ from lightning_modules.structure.linear import (
 )
 from lightning_modules.structure.median import is_median, median_of
 from lightning_modules.structure.sparsity import pruned
-from lightning_modules.structure.statics import saturated, with_statics
+from lightning_modules.structure.statics import with_statics
 from lightning_modules.thresholds import RICHER
 
 # The order of the plainest base for nonlinear rates. A linear fit spends further states on misfit.
@@ -50,7 +55,7 @@ def _bases(study: Study) -> list[Judged]:
     plain = []
     for place, rungs in enumerate(ladders):
         part, rung = record.only(place), rungs[min(PLAIN_ORDER, len(rungs)) - 1]
-        plain.append(saturated(orders.uncentred(orders.settled(rung, part), part), part))
+        plain.append(orders.uncentred(orders.settled(rung, part), part))
     return [*bases, judged(joined(plain, record), record)]
 
 

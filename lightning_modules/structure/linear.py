@@ -1,6 +1,5 @@
 """The best linear model: of the measured states alone, or with latent ones."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import wraps
@@ -9,15 +8,20 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from lightning_modules.fields import kernel
 from lightning_modules.fields.expressions import ONE, ZERO, Expr, control, parameter, state
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import Model, System, Term
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.judge import Trial
-from lightning_modules.fitting.metrics import score_of
-from lightning_modules.fitting.record import STEPS, Judged, Record, better, calibrated, judged, polished
+from lightning_modules.fitting.record import (
+    STEPS,
+    Judged,
+    Record,
+    better,
+    judged,
+    polished,
+)
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.fitting.study import Study
 from lightning_modules.flows.driving import with_delays
@@ -25,7 +29,7 @@ from lightning_modules.structure import orders
 from lightning_modules.structure.chains import DOSES, LAGS, Chain, Plant
 from lightning_modules.structure.orders import Fitted
 from lightning_modules.structure.sparsity import enriched, grows, pruned
-from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER
+from lightning_modules.thresholds import MOST_CANDIDATES
 
 # The most states of all outputs together. Each output gets an equal share, and needs two.
 MOST_STATES = 20
@@ -80,7 +84,7 @@ def latent_linear(study: Study) -> Linear:
 
 def joined(chains: Sequence[Fitted], record: Record) -> Fit[Simulation]:
     """One model of all outputs, with each chain's own starts."""
-    model = Plant([each.chain for each in chains], record).model
+    model = Plant([each.chain for each in chains], record, record.study.structure.limits).model
     starts = [each.fit.starts for each in chains]
     columns = [*(own[:, :1] for own in starts), *(own[:, 1:] for own in starts)]
     residual = min((each.fit.residual for each in chains), key=lambda own: own.flow.tolerance)

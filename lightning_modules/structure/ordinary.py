@@ -31,7 +31,8 @@ TRIAL_SAMPLES = 2**13
 def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
     """Also gives a polynomial that matching alone would not find again."""
     options, data = study.options, study.observed()
-    angles, count = options["angles"] or [], len(data.names.states)
+    angles = options["angles"] or [wrap[0] for wrap in study.structure.wraps]
+    count = len(data.names.states)
     require(
         all(0 <= k < count for k in angles),
         f"--model.angles takes places among the states, from 0 to {count - 1}",

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_modules.fields import kernel
-from lightning_modules.fields.expressions import ONE, control, delayed, parameter, state, substituted
+from lightning_modules.fields.expressions import (
+    ONE,
+    control,
+    delayed,
+    parameter,
+    state,
+    substituted,
+)
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import TERMS, Delay, Model, Term
 from lightning_modules.fitting import judge
@@ -52,7 +59,9 @@ def enriched(best: Judged, record: Record, offered: Sequence[Term]) -> Judged:
         fit = best.fit.of(best.trial.model)
         own = range(len(fit.model.system.terms))
         new = [term for term in offered if term not in fit.model.system.terms]
-        if not (new and record.floor < fit.loss < math.inf) or len(own) >= min(most, MOST_CANDIDATES):
+        if not (new and record.floor < fit.loss < math.inf) or len(own) >= min(
+            most, MOST_CANDIDATES
+        ):
             break
         wide = _with(fit.model, own, new)
         total = fit.of(wide).normal().total
@@ -60,7 +69,9 @@ def enriched(best: Judged, record: Record, offered: Sequence[Term]) -> Judged:
             break
         columns = wide.parameters.among_free(TERMS)
         columns[np.flatnonzero(columns)[: len(own)]] = False
-        sets = SubsetSearch(_reduced(total, columns)).records(np.ones(len(new), bool), most - len(own))
+        sets = SubsetSearch(_reduced(total, columns)).records(
+            np.ones(len(new), bool), most - len(own)
+        )
         costs = np.array([sum(judge.term_cost(new[k].expr) for k in s.columns) for s in sets])
         losses = np.log([subset.loss + record.floor + 1e-300 for subset in sets])
         picks = {int(np.argmin(losses + judge.price(fit) * share * costs)) for share in (1, BOLD)}

@@ -36,8 +36,6 @@ MOST_SPLITS = 30
 PER_DECADE, DAMPINGS = 8, (0.15, 0.7)
 # The least share of the time that such a response has each sign.
 FOLDED = 0.1
-# A sensor may saturate where this share of the samples lies within its square of an extreme.
-PILE = 0.03
 
 
 def with_statics(linear: Fitted, record: Record) -> list[Fitted]:
@@ -45,8 +43,6 @@ def with_statics(linear: Fitted, record: Record) -> list[Fitted]:
     found = [linear]
     if _may_be_rectified(linear, record):
         found += _folded(linear, record)
-    if (limited := saturated(least(found), record)) is not least(found):
-        found.append(limited)
     base = least(found)
     if _finished(base, record):
         return found
@@ -110,19 +106,6 @@ def _started(chain: Chain, record: Record) -> Fitted:
     return Fitted(chain, record.started(Plant([chain], record).model))
 
 
-def saturated(base: Fitted, record: Record) -> Fitted:
-    """With limits where the samples pile up at an extreme, if that gains."""
-    values = record.truth[np.isfinite(record.truth)]
-    low, high = values.min(), values.max()
-    piled = [(abs(values - end) <= PILE**2 * (high - low)).mean() > PILE for end in (low, high)]
-    best = base
-    for side in np.flatnonzero(piled).tolist():
-        limits = (best.chain.limits[0], float(high)) if side else (float(low), math.inf)
-        limited = refined(best._replace(chain=replace(best.chain, limits=limits)), record)
-        best = limited if _gains(limited, best) else best
-    return best
-
-
 def _may_be_rectified(linear: Fitted, record: Record) -> bool:
     """The output comes down to zero and no further, and a linear model misses it."""
     grounded = abs(np.nanmin(record.truth)) < record.output_scaling.spread[0] / 2
@@ -133,7 +116,11 @@ def _folded(linear: Fitted, record: Record) -> list[Fitted]:
     """Chains whose sensor loses the sign, if the response does change its sign often."""
     best = _rectified(linear.chain, record)
     negative = (states_of(best.fit)[:, 0] < 0).mean()
-    return _grown(best, record) if min(negative, 1 - negative) > FOLDED and _gains(best, linear) else []
+    return (
+        _grown(best, record)
+        if min(negative, 1 - negative) > FOLDED and _gains(best, linear)
+        else []
+    )
 
 
 def _rectified(linear: Chain, record: Record) -> Fitted:
