@@ -1,22 +1,25 @@
 """The stages that look for a short equation among terms with constants inside."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from lightning_modules.fields.expressions import operands
 from lightning_modules.fields.system import Model
+from lightning_modules.fitting import judge
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import constant_sums
 from lightning_modules.stages.base import SolveStage, Stage, Standing
-from lightning_modules.structure.contest import EXACTLY
+from lightning_modules.structure.contest import EXACTLY, exact, is_noise
 from lightning_modules.structure.formulas import best_formula
 from lightning_modules.structure.sharing import leaks
 from lightning_modules.structure.shooting import shoot, window_lengths
-from lightning_modules.thresholds import UNSEEN_WORTH, WHITE
 
 # The search is for equations that a person would read.
 MOST_STATES = 24
 # So many powers of one variable, with the same other factors, may be the start of a series.
 SERIES = 3
+# Forecasts from noisy starts can make a right equation's held-out error this many times a wrong one's.
+CHANCE = 4.0
 
 
 def formula_stages(study: OrdinaryStudy) -> list[Stage]:
@@ -38,14 +41,19 @@ def replacing_stages(study: OrdinaryStudy) -> list[Stage]:
     return _stages(study, "formulas for the network", wanted)
 
 
-def _stages(study: OrdinaryStudy, name: str, wanted) -> list[Stage]:
+def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool]) -> list[Stage]:
     options = study.options
     if study.structure.domain or options["field"] != "default" or not options["finish"]:
         return []
 
     def solve(now: Standing) -> tuple[Model, float]:
         fit = best_formula(now.study, now.best)
-        return fit.model, fit.mean
+        new = now.study.trial(fit.model)
+        # Errors that are noise leave the held-out data little to say, but for their own chance.
+        sure = is_noise(fit) or exact(fit)
+        if sure or judge.confirms(new, judge.Trial(now.best, now.best_score)):
+            return fit.model, fit.mean
+        return now.best, fit.mean
 
     def refit(now: Standing) -> tuple[Model, float]:
         lengths = window_lengths(study)
@@ -53,7 +61,7 @@ def _stages(study: OrdinaryStudy, name: str, wanted) -> list[Stage]:
         fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
         return fit.model, fit.mean
 
-    return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=1.5)]
+    return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=CHANCE)]
 
 
 def _may_start_from(now: Standing) -> bool:

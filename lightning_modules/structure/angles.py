@@ -5,14 +5,17 @@ import math
 
 import numpy as np
 
-from lightning_modules.fields.expressions import call, nodes, state
+from lightning_modules.fields.expressions import Expr, call, nodes, state
 from lightning_modules.fields.library import waves
+from lightning_modules.fields.shapes import LEAST_SWING, MOST_SWING
 from lightning_modules.fitting.matching import Samples, features, regression
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.structure.terms import PRICES, Choices
 from lightning_modules.thresholds import EXACT, ROUNDING, STRUCTURE_EARNS
 
-MOST_ANGLES, ROWS = 4, 6000
+# Every subset of the candidate angles is tried, on so many samples.
+MOST_ANGLES = 4
+ROWS = 6000
 
 
 def unexplained(samples: Samples) -> float:
@@ -35,8 +38,12 @@ def unexplained(samples: Samples) -> float:
 
 
 def _swinging(study: OrdinaryStudy, least: float) -> list[int]:
-    swings = np.ptp(study.library.probe[:, : len(study.observed().names.states)].numpy(), 0)
-    return np.flatnonzero((swings > least) & (swings < 1e3))[:MOST_ANGLES].tolist()
+    """The states that move through more than so many radians, and those that are known to wrap."""
+    phases = [*map(study.phase, range(len(study.observed().names.states)))]
+    swings = np.ptp(study.library.values(phases).numpy(), 0)
+    wrapped = [wrap[0] for wrap in study.structure.wraps]
+    turning = np.flatnonzero((swings > least) & (swings < MOST_SWING)).tolist()
+    return sorted([*dict.fromkeys([*wrapped, *turning])][: max(MOST_ANGLES, len(wrapped))])
 
 
 def with_angles(study: OrdinaryStudy, angles: list[int], alone: bool = True) -> OrdinaryStudy:
@@ -48,37 +55,43 @@ def with_angles(study: OrdinaryStudy, angles: list[int], alone: bool = True) -> 
 
 def find_angles(study: OrdinaryStudy, left: float) -> tuple[list[int], float]:
     """The states that act through their sine and cosine alone, and what is then `left` over."""
-    samples, blank, turning = (
-        study.samples().take(slice(ROWS)),
-        study.library.blank,
-        _swinging(study, math.pi),
-    )
-    best: list[int] = []
+    samples = study.samples().take(slice(ROWS))
+    blank = study.library.blank
+    wrapped = [wrap[0] for wrap in study.structure.wraps]
+    turning = [place for place in _swinging(study, math.pi) if place not in wrapped]
+    best = wrapped
     for count in range(1, len(turning) + 1):
-        for angles in itertools.combinations(turning, count):
+        for further in itertools.combinations(turning, count):
+            angles = sorted([*wrapped, *further])
             plain = [leaf for k, leaf in enumerate(blank.system.inputs) if k not in angles]
-            values = features(blank, [*plain, *waves([*map(state, angles)])], samples.inputs.device)
+            inputs = [*plain, *waves([*map(study.phase, angles)])]
+            values = features(blank, inputs, samples.inputs.device)
             share = unexplained(samples._replace(inputs=values(samples.inputs).T))
             if share < (math.sqrt(STRUCTURE_EARNS) if best else STRUCTURE_EARNS**1.5) * left:
-                best, left = [*angles], share
+                best = angles
+                left = share
     return best, left
 
 
 def find_sines(study: OrdinaryStudy, noisy: bool) -> tuple[list[int], bool]:
-    """The states whose sine or cosine makes a rate simpler, and exact or as good as noise allows.
+    """The states whose sine or cosine makes a rate simpler and exact, which noise would not show.
 
     A small swing hides them from `find_angles`. Also gives whether they act in no other way.
     """
-    library, samples = study.library, study.samples().draw(ROWS)
-    # Over less than half a radian, a sine is as good as a line.
-    sines = {call(name, state(k)): k for name in ("sin", "cos") for k in _swinging(study, 0.5)}
+    if study.structure.wraps:
+        return [wrap[0] for wrap in study.structure.wraps], True
+    places = [] if noisy else _swinging(study, LEAST_SWING)
+    sines = {call(name, state(k)): k for name in ("sin", "cos") for k in places}
     if not sines:
         return [], True
-    terms, rows = [*library.candidates, *sines], samples.groups
-    price, most = max(PRICES[2], math.log(rows) / rows), min(12, rows // 4)
-    found, used = set(), set()
-    totals = regression(features(library.blank, terms, samples.inputs.device), samples)
-    for total in totals:
+    library = study.library
+    samples = study.samples().draw(ROWS)
+    terms = [*library.candidates, *sines]
+    price = max(PRICES[2], math.log(samples.groups) / samples.groups)
+    most = min(12, samples.groups // 4)
+    found: set[int] = set()
+    used: set[Expr] = set()
+    for total in regression(features(library.blank, terms, samples.inputs.device), samples):
         plain = [*range(len(library.candidates)), -1]
         both = Choices(total, terms, most)
         best = both.simplest(price)
@@ -87,6 +100,5 @@ def find_sines(study: OrdinaryStudy, noisy: bool) -> tuple[list[int], bool]:
         if turning := {sines[term] for term in chosen if term in sines}:
             without = Choices(total[np.ix_(plain, plain)], library.candidates, most).simplest(price)
             exact = best.loss + ROUNDING * total[-1, -1] < without.loss / EXACT
-            alike = noisy and best.loss < (1 + price) * without.loss
-            found |= turning if both.cost(best) < both.cost(without) and (exact or alike) else set()
+            found |= turning if exact and both.cost(best) < both.cost(without) else set()
     return sorted(found), not any(state(k) in used for k in found)

@@ -38,10 +38,10 @@ def exact(fit: Fit) -> bool:
 
 
 def is_noise(fit: Fit, state: int | None = None) -> bool:
-    """Whether the errors, or those of one state, are white."""
-    if state is None:
-        return bool(fit.noise.whiteness > WHITE)
-    return bool(Noise.of(fit.errors, fit.residual.seen, keep=-1).whiteness[state] > WHITE)
+    """Whether the errors, or those of one state, are as white as so few samples can show."""
+    noise = fit.noise if state is None else Noise.of(fit.errors, fit.residual.seen, keep=-1)
+    white = (noise.whiteness > WHITE) | (noise.whiteness > 1 - 2 / (noise.count + 16) ** 0.5)
+    return bool(white if state is None else white[state])
 
 
 def price_of(fit: Fit) -> float:

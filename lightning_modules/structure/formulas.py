@@ -2,25 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from lightning_modules.fields.expressions import TIME, Expr, nodes, state
-from lightning_modules.fields.library import degree
+from datamodules import ranks
+from lightning_modules.fields.expressions import TIME, nodes, state
+from lightning_modules.fields.library import centred, degree, monomials
 from lightning_modules.fields.shapes import Extent
 from lightning_modules.fields.system import Model
 from lightning_modules.fields.vocabulary import Form, Sum, vocabulary, with_sums
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.noise import Noise
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import extents, strays
 from lightning_modules.fitting.regression import Regression, Response
 from lightning_modules.structure.contest import (
     Contest,
     exact,
-    fitted,
     is_noise,
     price_of,
     unanchored,
@@ -54,15 +52,14 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
     lengths = [length for length in window_lengths(study) if length <= WINDOWS[2]]
     if not (study.structure.noisy or study.structure.hidden):
         lengths = [SHORTEST, *lengths]
-    contest = search.opening(lengths[0])
+    reached = lengths[0]
+    contest = search.opening(reached)
     for length in lengths:
-        if length != lengths[0]:
+        if length > reached:
             longer = contest.moved(unanchored(study, contest.best.model, length, SEARCH_SAMPLES))
             if not longer.follows(contest):
                 break
             contest = longer
-            reached = length
-        else:
             reached = length
         if length == lengths[-1] or not is_noise(contest.best):
             search.improve(contest, rounds=3 if length in (lengths[0], lengths[-1]) else 1)
@@ -97,16 +94,16 @@ class _Search:
         own = [term.expr for term in self._start.system.terms if term.rate == rate]
         own = [expr for expr in own if not any(n.op == "parameter" for n in nodes([expr]))]
         uses = [leaf for expr in own for leaf in nodes([expr]) if leaf in known]
-        ranked = sorted(known, key=lambda leaf: (leaf != state(rate), -uses.count(leaf)))
+        # An angle that is known to be one acts through the library's sines and cosines alone.
+        angles = [*(study.options["angles"] or ()), *(wrap[0] for wrap in study.structure.wraps)]
+        ranked = [leaf for leaf in known if leaf not in map(state, angles)]
+        ranked.sort(key=lambda leaf: (leaf != state(rate), -uses.count(leaf)))
         chosen = {leaf: known[leaf] for leaf in known if leaf in ranked[:MOST_VARIABLES]}
+        factors = centred(study.library.blank, study.library.probe, [*chosen])
+        others = (term for term in study.library.candidates if degree(term) < USUAL_DEGREE)
+        plain = [*monomials(factors, USUAL_DEGREE), *others, *own]
         if not study.observed().names.controls:  # controls are what drives a system that has them
             chosen[TIME] = Extent(0.0, float(study.observed().times.max()))
-
-        def wanted(expr: Expr) -> bool:
-            near = all(leaf in chosen for leaf in nodes([expr]) if leaf in known)
-            return degree(expr) <= (USUAL_DEGREE if near else 2) and not judge.functions_in(expr)
-
-        plain = [*filter(wanted, study.library.candidates), *own]
         return vocabulary(plain, chosen, str(rate))
 
     def opening(self, length: int) -> Contest:
@@ -124,11 +121,11 @@ class _Search:
             band = min(1.0, float(study.targets().band.max()) / DENSE)
             rows = max(16, min(samples.groups, band * study.samples().groups / 2))
             price = max(0.2, 2 * math.log(rows) / rows)
-        found = {
-            rate: self._sums(rate, regression, price, self._start)
-            for rate, regression in regressions.items()
-            if regression is not None
-        }
+        usable = {rate: each for rate, each in regressions.items() if each is not None}
+        proposals = ranks.candidates(
+            lambda rate: self._sums(rate, usable[rate], price, self._start), [*usable]
+        )
+        found = dict(zip(usable, proposals, strict=True))
         contest = Contest(fit.of(study.library.blank))
         if not self._start.networks:
             contest.enter(fit)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lightning_modules.fields.reactions import reactions_of
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit, affordable
@@ -52,7 +53,8 @@ def shoot(
     fit = fit.minimised(iterations, tolerance=fit.precision)
     if (closer := tuned(fit)) is not fit:
         fit = closer.minimised(iterations, tolerance=closer.precision)
-    if not select or study.options["field"] != "default":
+    # A term for one rate alone would undo what those that are shared keep constant.
+    if not select or study.options["field"] != "default" or reactions_of(model):
         return fit
 
     def confirmed(new: Model, old: Model) -> bool:

@@ -82,6 +82,8 @@ class _Search:
         self._table = regression.effect(values)
         self._norms = np.sqrt(np.einsum("ij,ij->i", self._table, self._table))
         self._table /= np.where(self._norms > 0, self._norms, 1)[:, None]
+        self._neighbours = np.einsum("ij,ij->i", self._table[:-1], self._table[1:])
+        self._neighbours[self._firsts[1:-1] - 1] = np.nan
         self._costs = np.array([judge.description([form.expr]) + len(form.spans) for form in forms])
         self._shaped = np.array([bool(judge.functions_in(form.expr)) for form in forms])
         # By size, and then by the number of shapes.
@@ -152,9 +154,7 @@ class _Search:
             return
         target = self._regression.target
         left = target - basis @ (target @ basis)
-        along = self._table @ np.column_stack([basis, left])
-        novel = 1 - np.square(along[:, :-1]).sum(1)
-        gains = np.where(novel > COPY, along[:, -1] ** 2 / novel, 0)
+        gains = self._gains(basis, left)
         losses = (left @ left - np.maximum.reduceat(gains, self._firsts[:-1])).clip(min=0)
         worths = np.log(losses + self._floor + 1e-300) + self._price * (found.cost + self._costs)
         worths[[*found.places]] = np.inf
@@ -163,6 +163,21 @@ class _Search:
             for k in kind[worths[kind].argsort(kind="stable")[: SETTLED[shaped]]].tolist():
                 point = gains[self._firsts[k] : self._firsts[k + 1]].argmax()
                 self.offer(found.places | {k: self._grids[k][point]}, worths[k])
+
+    def _gains(self, basis: np.ndarray, left: np.ndarray) -> np.ndarray:
+        """What each point of the grids would take off the loss, with a constant between it and the next."""
+        along = self._table @ basis
+        pull = self._table @ left
+        novel = 1 - np.einsum("ij,ij->i", along, along)
+        gains = np.where(novel > COPY, pull**2 / novel, 0)
+        # Such a term is about a blend of the two, which is a regression on both with like signs.
+        cross = self._neighbours - np.einsum("ij,ij->i", along[:-1], along[1:])
+        determinant = novel[:-1] * novel[1:] - cross**2
+        first = (novel[1:] * pull[:-1] - cross * pull[1:]) / determinant
+        second = (novel[:-1] * pull[1:] - cross * pull[:-1]) / determinant
+        between = (first * second > 0) & (determinant > COPY * np.fmax(novel[:-1], COPY))
+        gains[:-1] = np.where(between, first * pull[:-1] + second * pull[1:], gains[:-1])
+        return gains
 
     def _columns(self, places: Places) -> np.ndarray:
         firsts = self._firsts[[*places]]

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_modules.fields.expressions import Expr
 from lightning_modules.fields.library import Library, degree
 from lightning_modules.fields.system import TERMS, Model, Term
+from lightning_modules.fields.vocabulary import without_unused
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit, R, unknowns
 from lightning_modules.fitting.ordinary import OrdinaryStudy
@@ -159,7 +160,7 @@ def _proposer(fit: Fit[R], library: Library, floor: float) -> Callable[[float], 
         values[[*best.columns]] = best.coefficients
         step[mine], step[others] = values - vector[mine], follow @ np.append(-values, 1)
         moved = wide.with_vector((vector + step).clip(low, high))
-        model = moved.with_terms({listed[k]: values[k] for k in best.columns})
+        model = without_unused(moved.with_terms({listed[k]: values[k] for k in best.columns}))
         return replace(fit, model=model, starts=fit.starts - normal.local @ np.append(step, 1))
 
     return propose
