@@ -61,11 +61,11 @@ class TrajectoryData(LightningDataModule):
             self._splits = self.make_splits()
         return self._splits
 
-    def clean(self, masks: bool) -> Findings:
-        """From now on the splits are unwrapped and, with `masks`, without their outliers."""
+    def clean(self, masks: bool, saturates: bool) -> Findings:
+        """From now on the splits are of the data as `cleaned` gives them."""
         splits = self._as_read = self._as_read or self.splits
         read = splits.whole or splits.train
-        whole, findings = cleaned(read, masks)
+        whole, findings = cleaned(read, masks, saturates=saturates)
         self._splits = splits if whole is read else split_alike(splits, whole)
         return findings
 

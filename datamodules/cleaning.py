@@ -33,14 +33,18 @@ class Findings(NamedTuple):
 
 
 def cleaned(
-    data: Trajectories, masks: bool = True, wraps: Sequence[Wrap] | None = None
+    data: Trajectories,
+    masks: bool = True,
+    wraps: Sequence[Wrap] | None = None,
+    saturates: bool = False,
 ) -> tuple[Trajectories, Findings]:
     """`data` itself if nothing is found.
 
     Args:
         data: As read.
         masks: Whether cells may be set aside.
-        wraps: Those of a fitted model, for new data. Then no wraps and no limits are sought.
+        wraps: Those of a fitted model, for new data. Then none are sought.
+        saturates: Whether the cells at a sensor's limit are set aside too.
     """
     if data.grid:
         return data, Findings()
@@ -65,7 +69,7 @@ def cleaned(
             column.drop(
                 _unprompted(column.kept, outliers.spikes(column.unwrapped), moves), "spikes"
             )
-        if masks and column.testable and wraps is None:
+        if masks and column.testable and saturates:
             for limit in outliers.limits(column.kept, bool(data.names.controls)):
                 limits.append((state, limit))
                 saturated = np.flatnonzero(column.kept.values == limit)
@@ -164,13 +168,3 @@ def wrapped(states: Tensor, wraps: Sequence[Wrap]) -> Tensor:
     for state, low, period in wraps:
         states[..., state] = low + torch.remainder(states[..., state] - low, period)
     return states
-
-
-def censored(predicted: Tensor, data: Trajectories, limits: Sequence[Limit]) -> Tensor:
-    """Where a sensor sits at its limit, any prediction beyond that is right."""
-    predicted = predicted.clone() if limits else predicted
-    for state, limit in limits:
-        truth = data.states[..., state]
-        beyond = (predicted[..., state] - limit) * (limit - truth.nanmean()) > 0
-        predicted[..., state].masked_fill_(beyond & (truth == limit), limit)
-    return predicted

@@ -70,7 +70,8 @@ def spikes(series: Series) -> np.ndarray:
     found &= abs(misses) > VISIBLE * extent
     # At a step or a corner, the line from one side meets the sample.
     for side in ([[-2], [-1]], [[0], [1]]):
-        found &= ~(others.misses(after + np.array(side), suspects)[0] / misses < 0.5)
+        off, gain = others.misses(after + np.array(side), suspects)
+        found &= ~(off * np.sign(misses) < np.maximum(abs(misses), SPIKE * gain * noise) / 2)
     # A quick transient at the start looks the same, unless most trajectories have none.
     opening = found & (after == first)
     rare = 4 * opening.sum() <= len(np.unique(series.rows))

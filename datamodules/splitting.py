@@ -81,19 +81,38 @@ def _in_time(whole: Trajectories, counts: Tensor) -> Splits:
     ends = (whole.lengths[:, None] * place // blocks)[:, 1:]
     starts = ends - (counts[:, None] * place // blocks).diff()
     index = whole.index[..., None]
-    held_out = ((index >= starts[:, None]) & (index < ends[:, None])).any(-1)
+
+    def marked(shift: Tensor) -> Tensor:
+        return ((index >= starts[:, None] - shift) & (index < ends[:, None] - shift)).any(-1)
+
+    middle = (starts - pad(ends, (1, -1)))[:, None] // 2
+    held_out = _sparing(whole, marked(0 * middle), marked(middle))
+    first = held_out.int().argmax(1)
     if not whole.grid:
         train = without(whole, held_out)
-        unscored = ~held_out & (whole.index >= starts[:, :1])
-        validation = replace(without(whole, unscored), context=starts[:, 0])
+        unscored = ~held_out & (whole.index >= first[:, None])
+        validation = replace(without(whole, unscored), context=first)
     elif blocks == 1:  # nothing is copied
-        train = whole.until(starts[:, 0])
-        validation = replace(whole, context=starts[:, 0])
+        train = whole.until(first)
+        validation = replace(whole, context=first)
     else:
         train = whole.cut(*stretches(~held_out & (whole.index < whole.lengths[:, None])))
-        rows, first, last = stretches(held_out)
-        validation = whole.cut(rows, first - 1, last, context=1)
+        rows, starts, ends = stretches(held_out)
+        validation = whole.cut(rows, starts - 1, ends, context=1)
     return Splits(train, validation if enough else whole, whole, held_out)
+
+
+def _sparing(data: Trajectories, usual: Tensor, other: Tensor) -> Tensor:
+    """The `usual` samples to hold out, unless they take a control's only move from training."""
+    if data.grid or not data.names.controls:
+        return usual
+    controls = data.control.with_degree(0)(data.times)
+
+    def swings(left_out: Tensor) -> Tensor:
+        kept = controls[~left_out.expand(data.times.shape)]
+        return kept.amax(0) - kept.amin(0)
+
+    return other if (2 * swings(usual) < swings(other)).any() else usual
 
 
 def _blocks(whole: Trajectories, held_out: int) -> int:
@@ -116,11 +135,16 @@ def stretches(marked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rows, starts, torch.nonzero(changes < 0)[:, 1]
 
 
+def aside(data: Trajectories, count: int) -> Tensor:
+    """Which trajectories to hold out. They are from all over a file, which is often sorted."""
+    marked = torch.zeros(len(data), 1, dtype=torch.bool)
+    marked[evenly(len(data), count)] = True
+    return _sparing(data, marked, marked.roll(-1))[:, 0]
+
+
 def _set_aside(data: Trajectories, share: float) -> tuple[Trajectories, Trajectories | None]:
-    """Takes from all over the file, since files are often sorted by some setting."""
     count = min(len(data) - 1, max(1, round(share * len(data))))
     if share == 0 or count == 0:
         return data, None
-    aside = torch.zeros(len(data), dtype=torch.bool)
-    aside[evenly(len(data), count)] = True
-    return data.take(torch.nonzero(~aside)[:, 0]), data.take(torch.nonzero(aside)[:, 0])
+    marked = aside(data, count)
+    return data.take(torch.nonzero(~marked)[:, 0]), data.take(torch.nonzero(marked)[:, 0])

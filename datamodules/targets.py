@@ -8,6 +8,7 @@ from torch import Tensor
 
 from datamodules import ranks
 from datamodules.errors import require
+from datamodules.events import rare
 from datamodules.trajectories import Trajectories, evenly
 from solvers.spectral.time import Scheme, smooth
 
@@ -102,7 +103,7 @@ def estimate(
     fill: Callable[[Trajectories], Trajectories] | None = None,
     held_out: Tensor | None = None,
 ) -> Targets:
-    """Works through the trajectories in blocks, and keeps an even share of each block's samples.
+    """Works through the trajectories in blocks, and keeps a share of each block's samples.
 
     Samples that are `held_out` give no rows. They are smoothed with the rest, since a series is
     poorest at its ends, and each cut would make two more.
@@ -120,8 +121,12 @@ def estimate(
             trust = trust * ~held_out[rows[chosen]][:, nearest].to(device)
         usable = torch.nonzero(trust > 0)
         order = torch.randperm(len(usable), generator=torch.Generator().manual_seed(int(chosen[0])))
-        row, sample = usable[order[: allowed * len(chosen) // len(rows)]].T
         columns = (states, rates, _controls(block, derivative, summary), trust)
+        most = allowed * len(chosen) // len(rows)
+        if len(usable) > most and not data.grid:
+            common = ~rare(torch.cat([states, columns[2]], -1)[trust > 0]).any(-1).cpu()
+            order = order[common[order].int().argsort(stable=True)]
+        row, sample = usable[order[:most]].T
         return tuple(part[row, sample] for part in columns), summary, block.times.shape[1]
 
     blocks = ranks.blocks(len(rows), BLOCK_VALUES // data.states[0].numel(), FEWEST_IN_BLOCK)

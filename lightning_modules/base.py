@@ -82,7 +82,10 @@ class FieldModel(Usable):
         return self.study_of(self.structure)
 
     def _clean(self) -> Findings:
-        return self.data.clean(self.masks) if isinstance(self.data, FileData) else Findings()
+        """Written equations can state a limit themselves, so they are fitted to its samples."""
+        if not isinstance(self.data, FileData):
+            return Findings()
+        return self.data.clean(self.masks, saturates=not self.hparams.get("equations"))
 
     @property
     def equation(self) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datamodules import ranks
 from datamodules.base import TrajectoryData
-from datamodules.cleaning import censored, cleaned
+from datamodules.cleaning import cleaned
 from datamodules.errors import InputError, require
 from datamodules.file import FileData
 from datamodules.splitting import without
@@ -37,7 +37,7 @@ class Tested(NamedTuple):
     errors: Errors
     extra: Tensor
     departures: np.ndarray
-    notes: tuple[str, ...]
+    notes: list[str]
 
 
 class Forecaster(LightningModule, ABC):
@@ -143,11 +143,16 @@ class Forecaster(LightningModule, ABC):
         self.check_names(batch)
         batch, findings = cleaned(batch, self.masks, self.structure.wraps)
         batch = with_start(batch, self.structure.history)
-        predicted = censored(self.forecast(batch), batch, self.structure.limits)
+        predicted = self.forecast(batch)
         errors = Errors.of(predicted.numpy(), batch, self.fitted)
         extra = self.data.extra_errors(predicted, batch)
         departures = ranges.departures(self.facts, batch, predicted)
-        self._tested.append(Tested(batch.label, errors, extra, departures, findings.notes))
+        notes = [*findings.notes]
+        for state, limit in self.structure.limits:
+            if count := int((batch.states[..., state] == limit).sum()):
+                name = batch.names.states[state]
+                notes.append(f"{count} cells of {name!r} sit at {limit:g}, and are scored as such.")
+        self._tested.append(Tested(batch.label, errors, extra, departures, notes))
         if index == 0:
             self.example = batch, predicted
 

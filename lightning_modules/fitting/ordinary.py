@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.splitting import stretches, without
+from datamodules.events import eventful, rare
 from datamodules.targets import Derivative, Targets, estimate
-from datamodules.trajectories import Trajectories, evenly
+from datamodules.trajectories import Trajectories
 from lightning_modules.fields.expressions import ZERO, Expr, number, state
 from lightning_modules.fields.library import (
     Library,
@@ -32,14 +31,17 @@ from lightning_modules.fitting.simulation import (
     tuned,
 )
 from lightning_modules.fitting.study import Structure, Study, with_start
+from lightning_modules.fitting.windows import (
+    MOST_HISTORY,
+    for_shooting,
+    into_held_out,
+    staggered,
+    validating,
+)
 from lightning_modules.flows.ordinary import OrdinaryFlow
 from lightning_modules.options import for_axes
 from lightning_modules.thresholds import FEWEST_TO_JUDGE, TINY
 
-# Validation runs side by side on this many windows of the trajectories, after this much history.
-FEWEST_WINDOWS, MOST_WINDOWS, MOST_HISTORY = 8, 128, 32
-# The shares of the longest possible run-up from which a held-out stretch is forecast.
-RUN_UPS = (0.0, 0.5, 1.0)
 REGRESSION_ROWS = 2**16
 # For the parameters' intervals: the samples in a window, and the entries of the Jacobian.
 LONGEST_WINDOW, MOST_SENSITIVITIES = 640, 2**23
@@ -63,14 +65,16 @@ class OrdinaryStudy(Study):
     @property
     def derivative(self) -> Derivative:
         cutoff = for_axes(self.options.get("cutoff"), self.axes)
-        scheme, structure = self.options.get("derivative", "fourier"), self.structure
+        scheme = self.options.get("derivative", "fourier")
+        structure = self.structure
         cutoff = cutoff and cutoff * 2**self.doublings
         return Derivative(scheme, cutoff, structure.degree, structure.hidden)
 
     def targets(self, whole: bool = False) -> Targets:
         """Smoothed states and their rates. Only the latest augmentation's are kept."""
         if self.fill and self.memo.get("fill") is not self.fill:
-            self.memo["fill"], self.memo["filled"] = self.fill, {}
+            self.memo["fill"] = self.fill
+            self.memo["filled"] = {}
         known = self.memo["filled"] if self.fill else self.memo
         key = (self.derivative, whole)
         if key not in known:
@@ -104,26 +108,24 @@ class OrdinaryStudy(Study):
 
     def regression(self, terms: Sequence[Expr], whole: bool = False) -> tuple[np.ndarray, int]:
         """As `matching.regression`, and the number of independent rows behind it."""
-        samples, band = self.samples(whole), float(self.targets(whole).band.max())
+        samples = self.samples(whole)
+        band = float(self.targets(whole).band.max())
         independent = max(16, int(samples.groups * max(0.02, band)))
-        samples = samples.take(slice(None, None, 1 + samples.groups // REGRESSION_ROWS))
+        if samples.groups > REGRESSION_ROWS:
+            samples = samples.take(eventful(rare(samples.inputs).any(-1).cpu(), REGRESSION_ROWS))
         values = features(self.library.blank, terms, samples.inputs.device)
         return regression(values, samples), min(samples.groups, independent)
 
     def unscaled(self) -> System:
         """With each hidden state as the derivative of the one before it, and no other rate."""
         measured, controls, _ = self.source.observed().names
-        count, hidden = len(measured), self.structure.hidden
-        states = tuple(name + "'" * order for order in range(1 + hidden) for name in measured)
+        count = len(measured)
+        orders = range(1 + self.structure.hidden)
+        states = tuple(name + "'" * order for order in orders for name in measured)
         rates = (*map(state, range(count, len(states))), *[ZERO] * count)
-        outputs, degree, domain = (
-            map(state, range(count)),
-            self.structure.degree,
-            self.structure.domain,
-        )
-        return System(
-            states, controls, measured, rates, (*outputs,), (), (), (), degree, domain=domain
-        )
+        outputs = tuple(map(state, range(count)))
+        parts = (states, controls, measured, rates, outputs, (), (), ())
+        return System(*parts, self.structure.degree, domain=self.structure.domain)
 
     def phase(self, place: int) -> Expr:
         """A state in radians."""
@@ -137,7 +139,8 @@ class OrdinaryStudy(Study):
         return ordinary_terms(centred(blank, inputs, seen)), seen
 
     def make_library(self) -> Library:
-        plain, system = replace(self, fill=None, doublings=0), self.unscaled()
+        plain = replace(self, fill=None, doublings=0)
+        system = self.unscaled()
         inputs, rates, *_ = plain.unweighted(plain.targets())
         centre, spread, *_ = (part.tolist() for part in Scaling.of(inputs[:, : rates.shape[1]]))
         scales = {
@@ -167,71 +170,28 @@ class OrdinaryStudy(Study):
     def make_validation(self) -> Trajectories:
         splits = self.source.splits
         if splits.held_out is None or splits.validation is splits.whole:
-            return self._staggered(splits.validation)
-        return self._into_held_out()
+            return staggered(validating(splits), self.structure.window, self.history)
+        return self._into_held_out(strict=False)
 
     def held_out_windows(self) -> Trajectories:
         """As the validation's, but scored on held-out samples alone however few those are."""
         splits = self.source.splits
         if splits.held_out is None:
-            return with_start(self._staggered(splits.validation), self.structure.history)
-        return with_start(self._into_held_out(), self.structure.history)
+            windows = staggered(splits.validation, self.structure.window, self.history)
+        else:
+            windows = self._into_held_out(strict=True)
+        return with_start(windows, self.structure.history)
 
-    def _into_held_out(self) -> Trajectories:
-        """Free runs that end in a record's held-out stretches, and are scored only there.
-
-        Some start as far back as the stretch before, so that a short one still tests a long run.
-        """
-        whole = self.source.observed(whole=True)
-        held_out = self.source.splits.held_out
-        assert held_out is not None
-        window = self.structure.window
+    def _into_held_out(self, strict: bool) -> Trajectories:
         # A record may settle early, so the first run has little history, unless it needs more.
-        opening = max(FEWEST_TO_JUDGE + 1, whole.times.shape[1] // 20)
+        opening = max(FEWEST_TO_JUDGE + 1, self.source.observed().times.shape[1] // 20)
         opening = self.history if self.structure.hidden else min(opening, self.history)
-        runs = set()
-        previous: dict[int, int] = {}
-        for row, first, last in torch.stack(stretches(held_out), 1).tolist():
-            earliest = previous.get(row, min(opening, first))
-            previous[row] = last
-            edges = np.linspace(first, last, 1 + math.ceil((last - first) / window)).astype(int)
-            for start, end in pairwise(edges.tolist()):
-                run_up = max(0, min(start - earliest, window - (end - start)))
-                runs |= {(row, start - round(share * run_up), end) for share in RUN_UPS}
-        rows, starts, ends = torch.tensor(sorted(runs))[evenly(len(runs), MOST_WINDOWS)].T
-        context = starts.clamp(max=self.history)
-        windows = whole.cut(rows, starts - context, ends, context)
-        samples = ((starts - context)[:, None] + windows.index).minimum(ends[:, None] - 1)
-        trained = ~held_out[rows[:, None], samples] & (windows.index >= context[:, None])
-        return without(windows, trained)
-
-    def _staggered(self, data: Trajectories) -> Trajectories:
-        window = self.structure.window
-        history = self.history
-        first = (data.context - history).clamp(min=0)
-        scored = data.lengths - first
-        # Few windows would reward a model that happens to suit their starts, so they are staggered.
-        copies = -(-FEWEST_WINDOWS // int((-(-scored // window)).sum()))
-        rows = torch.arange(len(data)).repeat_interleave(copies)
-        delay = (
-            torch.arange(copies).repeat(len(data)) * scored[rows].clamp(max=window) // (2 * copies)
-        )
-        windows = data.take(rows).windows(
-            window + history, history, MOST_WINDOWS, first[rows] + delay
-        )
-        return windows if len(windows) else data
+        splits = self.source.splits
+        return into_held_out(splits, self.structure.window, self.history, opening, strict)
 
     def windows(self, length: int, samples: int, whole: bool = False) -> Trajectories:
-        """Each begins and ends on a sample that was observed."""
-        data = self.observed(whole)
-        most = max(FEWEST_WINDOWS, samples // min(length, data.times.shape[1]))
-        windows = data.windows(length, 1, most)
-        seen = windows.mask.flatten(2).any(-1)
-        rows = torch.nonzero(seen.sum(1) > 1)[:, 0]
-        if seen.all() or len(rows) == 0:
-            return windows
-        ends = (seen[rows] * (windows.index + 1)).amax(1)
-        return windows.cut(rows, seen[rows].int().argmax(1), ends, context=1)
+        key = ("windows", length, samples, whole, self.structure.degree)
+        return self.remembered(key, lambda: for_shooting(self.observed(whole), length, samples))
 
     def shooting(
         self, model: Model, length: int, samples: int, whole: bool = False
@@ -240,10 +200,8 @@ class OrdinaryStudy(Study):
         windows = self.windows(length, samples, whole)
         truth = windows.states.double().numpy()
         flow = OrdinaryFlow.of(windows.times, windows.control.with_degree(model.system.degree))
-        residual, starts = (
-            Simulation(flow, truth, self.weights(model, truth)),
-            first_guess(model, truth),
-        )
+        residual = Simulation(flow, truth, self.weights(model, truth))
+        starts = first_guess(model, truth)
         # From the first samples to ever more of them, so that a long window does not go astray.
         for count in range(1, max(2, math.ceil(math.log(truth.shape[1] / 3, 4)))):
             early = slice(3 * 4**count)

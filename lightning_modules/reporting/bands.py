@@ -19,7 +19,7 @@ from lightning_modules.fitting.fit import unknowns
 from lightning_modules.fitting.forecast import forecast
 from lightning_modules.fitting.metrics import CAP
 from lightning_modules.fitting.noise import Growth
-from lightning_modules.fitting.ordinary import MOST_HISTORY
+from lightning_modules.fitting.windows import MOST_HISTORY
 from lightning_modules.reporting.checks import Runs
 from lightning_modules.reporting.intervals import Uncertainty
 from lightning_modules.reporting.ranges import excess

@@ -14,9 +14,10 @@ from lightning_modules.fields import kernel
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.forecast import forecast
 from lightning_modules.fitting.metrics import CAP, predicted_part, scored_errors
-from lightning_modules.fitting.ordinary import MOST_HISTORY, OrdinaryStudy
+from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Study, with_start
+from lightning_modules.fitting.windows import MOST_HISTORY
 from lightning_modules.flows.ordinary import tolerance_for
 from lightning_modules.thresholds import FEWEST_TO_JUDGE
 

@@ -1,7 +1,8 @@
 """Pictures of prediction against truth, of a fit's residuals, and of the profile of an order."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -92,16 +93,24 @@ def _legend(figure: "Figure", *panels: "Axes") -> None:
 
 
 def diagnosis(
-    data: Trajectories, predicted: Tensor, held_out: Tensor | None, short: bool
+    data: Trajectories,
+    predicted: Tensor,
+    held_out: Tensor | None,
+    short: bool,
+    functions: Sequence[Mapping[str, Any]],
 ) -> "Figure":
     """A fit over its data, its residuals, and their correlation with themselves and controls.
 
-    More runs are drawn if they are `short` parts of a record.
+    More runs are drawn if they are `short` parts of a record. A last row has the curves of any
+    learnt `functions`.
     """
     if data.grid:
         return _fields(data, predicted)
     states = data.names.states[:MOST_STATES]
-    figure, axes = _figure(len(states), 4 if data.names.controls else 3, 4.0, 2.6)
+    figure, axes = _figure(len(states) + bool(functions), 3 + bool(data.names.controls), 4.0, 2.6)
+    if functions:
+        _functions(axes[-1], functions)
+        axes = axes[:-1]
     errors, seen = scored_errors(predicted.numpy(), data)
     seen &= np.isfinite(errors)
     residuals = np.where(seen, -errors, np.nan)
@@ -134,6 +143,14 @@ def diagnosis(
         axes[-1, column].set_xlabel("time" if column < 2 else "lag, in samples")
     _legend(figure, axes[0, 0], axes[0, -1])
     return figure
+
+
+def _functions(panels: np.ndarray, functions: Sequence[Mapping[str, Any]]) -> None:
+    for panel, curve in zip(panels, functions, strict=False):
+        panel.plot(curve["x"], curve["y"], color="C2")
+        panel.set(xlabel=_plain(curve["argument"]), ylabel=_plain(curve["name"]))
+    for panel in panels[len(functions) :]:
+        panel.set_axis_off()
 
 
 def _correlations(panel: "Axes", residuals: np.ndarray, signals: dict[str, np.ndarray]) -> None:

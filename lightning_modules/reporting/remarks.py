@@ -1,6 +1,6 @@
 """Notes on a model: what the data leave open, what it does not use, and where it misses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,13 +24,12 @@ LOCAL = 0.7
 NOTABLE = 0.2
 
 
-def unused_controls(study: Study, model: Model) -> list[str]:
+def unused_controls(model: Model, ranges: Sequence[Sequence[float]]) -> list[str]:
     system = model.system
     used = {part.value for part in system.parts if part.op == "control"}
     used |= {delay.control for delay in system.delays}
     used |= {part.value[0] - len(system.states) for part in system.parts if part.op == "slope"}
-    first = len(study.library.blank.system.states)
-    swings = np.ptp(study.library.probe[:, first : first + len(system.controls)].numpy(), 0)
+    swings = np.ptp(ranges, axis=0)
     notes = []
     for place, name in enumerate(system.controls):
         if swings[place] == 0:

@@ -29,6 +29,8 @@ from lightning_modules.thresholds import TINY
 
 # Enough for the report's equations to give the same forecasts when they are read back.
 ALL_DIGITS = 12
+# The facts that some kinds of model add to the report as they are.
+OPTIONAL = ("memory", "functions")
 
 
 class Assessment(NamedTuple):
@@ -87,6 +89,8 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     )
     word, reason = verdict(evidence)
     notes += _notes(study, model, parameters, evidence, baselines["linear"])
+    ranges = fitted_ranges(whole, model, study.structure.angles)
+    notes += remarks.unused_controls(model, ranges["control_range"])
     notes += remarks.undetermined(parameters) if doubt else []
     notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
     sizes = np.sqrt(held.by_state()) * spread
@@ -102,15 +106,22 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     }
     unseen = _unseen(study, model, unfitted, held)
     facts = {
-        "report": report | {key: given[key] for key in ("memory",) if key in given},
+        "report": report | {key: given[key] for key in OPTIONAL if given.get(key, []) != []},
         "digits": _digits(model, parameters),
         "errors": bands.calibrate(own, unseen, study.growth, doubt),
         "network_share": network_share(model, study, fit),
-        **fitted_ranges(whole, model, study.structure.angles),
+        **ranges,
     }
     shown = held if horizon else own
     marked = study.source.splits.held_out if shown is own and checks.runs_whole(model) else None
-    draw = partial(figures.diagnosis, shown.data, shown.predicted, marked, bool(horizon))
+    draw = partial(
+        figures.diagnosis,
+        shown.data,
+        shown.predicted,
+        marked,
+        bool(horizon),
+        given.get("functions", []),
+    )
     return Assessment(facts, {figures.DIAGNOSIS: draw})
 
 
@@ -202,7 +213,7 @@ def _notes(
     if model.networks and parameters:
         notes.append("The intervals take the network as given, which could stand in for any term.")
     notes += remarks.alike_terms(study, model, parameters) if model.system.terms else []
-    return notes + remarks.unused_controls(study, model)
+    return notes
 
 
 def _parameters(

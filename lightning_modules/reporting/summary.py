@@ -81,8 +81,3 @@ def of_report(report: Mapping[str, Any], said: Sequence[str]) -> list[str]:
         f"Its RMS in the data's units: {each}.",
         f"Verdict: {report['verdict']}. {report['reason']}",
     ]
-
-
-def order_labels(model: Model, stem: str, joint: str = "/") -> list[str]:
-    system = model.system
-    return [stem + joint + name for name in system.states] if len(system.orders) > 1 else [stem]

@@ -55,7 +55,7 @@ def verdict(evidence: Evidence) -> tuple[str, str]:
         return "weak", "The model follows the data, but their noise limits any forecast."
     if error > bar:
         return "weak", "The model beats the mean, but misses part of the behaviour."
-    if own > 2 * bar:
+    if own > (2 * bar if error < BETTER * mean else bar):
         return "weak", "The model predicts the held-out data, but misses some of the rest."
     if doubt:
         return "weak", doubt
