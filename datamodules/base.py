@@ -34,6 +34,7 @@ class TrajectoryData(LightningDataModule):
         super().__init__()
         self._splits: Splits | None = None
         self._as_read: Splits | None = None
+        self._saturated: Splits | None = None
 
     def make_splits(self) -> Splits:
         raise NotImplementedError
@@ -67,10 +68,17 @@ class TrajectoryData(LightningDataModule):
         read = splits.whole or splits.train
         whole, findings = cleaned(read, masks, saturates=saturates)
         self._splits = splits if whole is read else split_alike(splits, whole)
+        self._saturated = split_alike(splits, cleaned(read, masks)[0]) if findings.limits else None
         return findings
 
-    def observed(self, whole: bool = False) -> Trajectories:
-        return self.splits.whole if whole and self.splits.whole else self.splits.train
+    @property
+    def saturated(self) -> Splits:
+        """The splits, with the samples at a sensor's limit left in."""
+        return self._saturated or self.splits
+
+    def observed(self, whole: bool = False, saturated: bool = False) -> Trajectories:
+        splits = self.saturated if saturated else self.splits
+        return splits.whole if whole and splits.whole else splits.train
 
     def loader(self, sets: list[Trajectories]) -> DataLoader:
         """This process's share of the trajectories, with no padding or repeats across processes.

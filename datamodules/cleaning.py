@@ -168,3 +168,12 @@ def wrapped(states: Tensor, wraps: Sequence[Wrap]) -> Tensor:
     for state, low, period in wraps:
         states[..., state] = low + torch.remainder(states[..., state] - low, period)
     return states
+
+
+def at_limits(data: Trajectories, limits: Sequence[Limit]) -> Tensor:
+    """Shaped like the states: 1 at an upper limit, −1 at a lower one, and 0 elsewhere."""
+    sides = torch.zeros_like(data.states)
+    for state, limit in limits:
+        values = data.states[..., state]
+        sides[..., state][values == limit] = 1.0 if limit > values.nanmean() else -1.0
+    return sides

@@ -168,7 +168,7 @@ class OrdinaryStudy(Study):
         return history if history > FEWEST_TO_JUDGE else 1 + 2 * self.structure.hidden
 
     def make_validation(self) -> Trajectories:
-        splits = self.source.splits
+        splits = self.source.saturated
         if splits.held_out is None or splits.validation is splits.whole:
             return staggered(validating(splits), self.structure.window, self.history)
         return self._into_held_out(strict=False)
@@ -186,7 +186,7 @@ class OrdinaryStudy(Study):
         # A record may settle early, so the first run has little history, unless it needs more.
         opening = max(FEWEST_TO_JUDGE + 1, self.source.observed().times.shape[1] // 20)
         opening = self.history if self.structure.hidden else min(opening, self.history)
-        splits = self.source.splits
+        splits = self.source.splits if strict else self.source.saturated
         return into_held_out(splits, self.structure.window, self.history, opening, strict)
 
     def windows(self, length: int, samples: int, whole: bool = False) -> Trajectories:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datamodules import ranks
 from datamodules.base import TrajectoryData
-from datamodules.cleaning import Limit, Wrap
+from datamodules.cleaning import Limit, Wrap, at_limits
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.library import Library
 from lightning_modules.fields.system import Domain, Model
@@ -103,7 +103,15 @@ class Study(ABC):
 
     @cached_property
     def validation(self) -> Trajectories:
-        return with_start(self.make_validation(), self.structure.history)
+        """No history holds a sample at a sensor's limit, which would give a wrong start."""
+        data = self.make_validation()
+        if not self.structure.limits:
+            return with_start(data, self.structure.history)
+        saturated = at_limits(data, self.structure.limits) != 0
+        masked = replace(data, states=data.states.masked_fill(saturated, torch.nan))
+        masked = with_start(masked, self.structure.history)
+        scored = data.per_sample(data.index >= masked.context.clamp(min=1)[:, None])
+        return replace(masked, states=data.states.where(scored, masked.states))
 
     @property
     def has_terms(self) -> bool:
@@ -113,8 +121,8 @@ class Study(ABC):
     def has_network(self) -> bool:
         return self.options["field"] != "linear"
 
-    def observed(self, whole: bool = False) -> Trajectories:
-        data = self.source.observed(whole)
+    def observed(self, whole: bool = False, saturated: bool = False) -> Trajectories:
+        data = self.source.observed(whole, saturated)
         return replace(data, control=data.control.with_degree(self.structure.degree))
 
     def weights(self, model: Model, states: np.ndarray) -> np.ndarray:
@@ -169,7 +177,11 @@ class Study(ABC):
         )
         predicted = torch.cat([*parts])
         weights = self.weights(model, data.states.numpy())
-        return score_of(predicted.numpy(), predicted_part(data, model), weights), predicted
+        shown = predicted
+        if self.structure.limits:  # such a sample says only that the state was there or beyond
+            beyond = at_limits(data, self.structure.limits) * (predicted - data.states) > 0
+            shown = predicted.where(~(beyond & predicted.isfinite()), data.states)
+        return score_of(shown.numpy(), predicted_part(data, model), weights), predicted
 
     def trial(self, model: Model) -> Trial:
         return Trial(model, self.validated(model)[0])

@@ -181,7 +181,7 @@ def _without_memory(study: Study) -> Study:
     """An ODE's study of the same data, where this one is of a fractional system."""
     if isinstance(study, OrdinaryStudy):
         return study
-    options = {"field": "linear", "loss": study.options["loss"], "threshold": TINY}
+    options = {**study.options, "field": "linear", "threshold": TINY}
     return OrdinaryStudy(study.source, options, Structure(degree=study.structure.degree))
 
 
