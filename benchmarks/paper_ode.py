@@ -6,16 +6,14 @@ python benchmarks/paper_ode.py [--seconds]
 import cells
 from harness import fit, header, row
 
-# The best of 1e-3, 1e-2 and 3e-2 on the validation data of seed 0, with Euler.
-TUNED = ("--model.learning_rate", 3e-2, "--model.learning_rate_decay", 0.05)
 METHODS = {
     "default": (),
     "MLP": ("--model.field", "mlp"),
     "paper/fnode": ("--config", "paper/fnode"),
     "with continuation": ("--config", "paper/fnode", "--model.derivative", "fourier"),
     "paper/mid": ("--config", "paper/mid"),
-    "paper/node-euler": ("--config", "paper/node-euler", *TUNED),
-    "paper/node-dopri5": ("--config", "paper/node-dopri5", *TUNED),
+    "paper/node-euler": ("--config", "paper/node-euler"),
+    "paper/node-dopri5": ("--config", "paper/node-dopri5"),
 }
 CASES = {f"{count}": ("--data.trajectories", count) for count in (10, 20, 100, 1000)}
 CASES |= {f"100, {100 * x:g} % noise": ("--data.noise", x) for x in (0.001, 0.01, 0.05, 0.1)}

@@ -86,7 +86,7 @@ class Function(Control):
         lone = replace(self, function=summary, shape=(1, 2), rows=self.rows.new_zeros(1))
         pieces = lone.pieces(times[None])
         knots = np.append(pieces.knots[0], times[-1])
-        values = np.append(pieces.coefficients[DEGREE, 0], lone(times[None, -1:])[0], 0)
+        values = np.append(pieces.coefficients[DEGREE, 0], lone(times[None, -1:])[0].numpy(), 0)
         moves = abs(np.diff(values, axis=0)).sum(1)
         levels = np.floor(np.append(0, moves.cumsum()) / (moves.sum() + 1e-300) * LEVELS)
         crossed = np.flatnonzero(np.diff(levels))

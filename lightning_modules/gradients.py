@@ -161,7 +161,7 @@ class Graph:
         return Carried.apply(start, carries, pushes[..., 0])[:, places]
 
     def _jumped(self, steps: Steps, ends: np.ndarray, pushes: Tensor) -> tuple[Tensor, Tensor]:
-        """The carries and pushes, with the jumps after the steps that have a sample at their end."""
+        """The carries and pushes, with the jumps after the steps that end on a sample."""
         drive, before = self.drive(self.times[1:]), torch.from_numpy(steps.states[:, ends, -1])
 
         def after(states: Tensor) -> Tensor:

@@ -126,8 +126,8 @@ def _function(model: Model, name: str, exprs: list[Expr], slopes: list[Expr]) ->
         "    x[0],",
         ")[..., :-1]",
     ]
-    head = f'def {name}(t, states, controls=(), delayed=(), derivatives=()):\n    """{MEANINGS[name]}"""'
-    return "\n    ".join([head, *body])
+    head = f"def {name}(t, states, controls=(), delayed=(), derivatives=()):"
+    return "\n    ".join([head, f'"""{MEANINGS[name]}"""', *body])
 
 
 def _simple(model: Model, expr: Expr, args: list[str], slopes: list[Expr]) -> str:

@@ -1,4 +1,4 @@
-# Second config: a Neural ODE on whole trajectories, trained through euler
+# Second config: a Neural ODE on windows of 20 samples, trained through euler
 model:
   class_path: lightning_modules.NeuralODE
   init_args:
@@ -6,10 +6,10 @@ model:
     angles: []
     interpolation: cubic
     method: euler
-    window: 1000000
+    window: 20
     finish: false
     epochs: 10
-    steps: 20
-    learning_rate: 1.0e-3
-    learning_rate_decay: 1.0
+    steps: 100
+    learning_rate: 1.0e-2
+    learning_rate_decay: 0.01
     weight_decay: 1.0e-5
