@@ -17,6 +17,7 @@ from pathlib import Path
 WORK = Path(tempfile.mkdtemp(prefix="fieldfit-benchmark-"))
 atexit.register(shutil.rmtree, WORK, ignore_errors=True)
 QUIET = ("--trainer.enable_progress_bar", "false")
+STATEMENT = re.compile(r"(D\^α )?(`[^`]*`|\w+)('|\(0\))? \+?= ")
 
 # Runs the command, then prints the peak memory of its own process.
 MEASURED = Path(__file__).with_name("measured.py")
@@ -49,7 +50,7 @@ class Fitted:
 
     @property
     def equation(self) -> str:
-        return "; ".join(line for line in self.summary.splitlines() if "/dt = " in line)
+        return "; ".join(line for line in self.summary.splitlines() if STATEMENT.match(line))
 
     @property
     def stages(self) -> str:

@@ -83,6 +83,7 @@ def commands() -> None:
                 WORK / "out.csv",
             ),
             "export, ONNX": ("export", *saved, "--output", WORK / "field.onnx"),
+            "export, NumPy": ("export", *saved, "--output", WORK / "model.py"),
             "export, torch": ("export", *saved, "--output", WORK / "field.pt2"),
         }
         times = {"fit, FNODE": fitted.seconds, "fit, NeuralFDE": fit("fde/file", *options).seconds}
@@ -115,7 +116,14 @@ def _calls(t: np.ndarray, y: np.ndarray, u: np.ndarray) -> dict[str, Callable[[]
         "simulate, a function as control": lambda: model.simulate(
             y[0], t, lambda t: 1 + np.sin(t) / 3
         ),
-        "export": lambda: fieldfit.export(model, WORK / "field.onnx"),
+        "simulate and backward, in the controls": lambda: (
+            model.simulate(y[0], t, torch.tensor(u, requires_grad=True)).sum().backward()
+        ),
+        "fit, from a fitted model": lambda: fieldfit.fit(t, y, u, model=model),
+        "linearise": lambda: model.linearise(y[0, 0], 1.0),
+        "sympy": model.sympy,
+        "export, ONNX": lambda: fieldfit.export(model, WORK / "field.onnx"),
+        "export, NumPy": lambda: fieldfit.export(model, WORK / "model.py"),
         "time_derivative": lambda: time_derivative(states, t),
         "space_derivative": lambda: space_derivative(states.movedim(0, -1), [1.0], [2]),
         "fdeint": lambda: fdeint(lambda t, y: -y * y, states[0], t, 0.7, batch_dims=1),

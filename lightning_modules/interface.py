@@ -76,6 +76,7 @@ def _metadata(model: Model, inputs: list[Expr]) -> dict[str, Any]:
     }
     if system.domain:
         metadata |= {"space": [*system.domain.axes], "periods": [*system.domain.periods]}
+        metadata["boundaries"] = system.domain.lines(system.states)[:-1]
     if system.orders:
         metadata["direct"] = direct_gains(model).tolist()
     return metadata

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import require
-from lightning_modules.fields.expressions import Expr, nodes, operands
+from lightning_modules.fields.expressions import Expr, nodes, operands, parameter
 from lightning_modules.fields.networks import Network
-from lightning_modules.fields.system import Model
+from lightning_modules.fields.system import NAMED, Model
 from lightning_modules.interface import Interface
 from lightning_modules.reporting.equations import lines
 
@@ -59,8 +59,8 @@ def _inputs(t, states, controls, delayed, derivatives):
     return x, u, late, _columns(derivatives, DERIVATIVES)
 
 
-def _stacked(*values):
-    return np.stack(np.broadcast_arrays(*values), -1)
+def _stacked(x, *values):
+    return np.stack(np.broadcast_arrays(x[0], *values)[1:], -1)
 """
 NETWORK_HELPERS = '''
 
@@ -71,7 +71,7 @@ def _silu(x):
 def _network(network, *inputs):
     """The last row of each layer's matrix is its bias."""
     activation, centre, reach, gain, layers = network
-    x = (_stacked(*inputs) - centre) / reach
+    x = (_stacked(inputs, *inputs) - centre) / reach
     for depth, layer in enumerate(layers):
         x = (activation(x) if depth else x) @ layer[:-1] + layer[-1]
     return x * gain
@@ -120,12 +120,7 @@ def _function(model: Model, name: str, exprs: list[Expr], slopes: list[Expr]) ->
         if node.args and uses[node] > 1:
             body.append(f"v{len(known)} = {text(node)}")
             known[node] = f"v{len(known)}"
-    body += [
-        "return _stacked(",
-        *(f"    {text(expr)}," for expr in exprs),
-        "    x[0],",
-        ")[..., :-1]",
-    ]
+    body += ["return _stacked(", "    x,", *(f"    {text(expr)}," for expr in exprs), ")"]
     head = f"def {name}(t, states, controls=(), delayed=(), derivatives=()):"
     return "\n    ".join([head, f'"""{MEANINGS[name]}"""', *body])
 
@@ -135,6 +130,8 @@ def _simple(model: Model, expr: Expr, args: list[str], slopes: list[Expr]) -> st
     match expr.op:
         case "number":
             return repr(float(expr.value))
+        case "parameter" if expr.value[0] == NAMED:
+            return f"PARAMETERS[{str(model.system.names[expr.value[1]])!r}]"
         case "parameter":
             return repr(float(model.parameters[expr.value[0]].values[expr.value[1]]))
         case "time":
@@ -157,11 +154,17 @@ def source(model: Model, interface: Interface) -> str:
     names = {key.upper(): metadata[key] for key in ("states", "controls", "outputs")}
     names["DERIVATIVES"] = [metadata["inputs"][interface.inputs.index(leaf)] for leaf in slopes]
     names["EQUATIONS"] = lines(model)
+    names |= {"BOUNDARIES": metadata["boundaries"]} if "boundaries" in metadata else {}
     constants: dict[str, Any] = {key: tuple(map(str, each)) for key, each in names.items()}
     constants["DELAYS"] = tuple((str(name), lag) for name, lag in metadata["delays"])
     constants["ALPHA"] = metadata["alpha"]
-    parts = [HEAD, *(f"\n{key} = {_literal(value)}" for key, value in constants.items()), "\n"]
     results = {"rates": [], "outputs": [*model.system.outputs]} | interface.results
+    used = {*nodes(expr for exprs in results.values() for expr in exprs)}
+    named = enumerate(
+        zip(model.system.names, model.parameters[NAMED].values.tolist(), strict=False)
+    )
+    constants["PARAMETERS"] = {str(k): x for at, (k, x) in named if parameter(NAMED, at) in used}
+    parts = [HEAD, *(f"\n{key} = {_literal(value)}" for key, value in constants.items()), "\n"]
     parts += [f"\n\n{_function(model, *result, slopes)}\n" for result in results.items()]
     parts += [HELPERS, NETWORK_HELPERS * bool(model.networks)]
     for index, network in enumerate(model.system.networks):

@@ -1,7 +1,7 @@
 """`model.simulate`: arrays in the caller's layout, to `Trajectories` and back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.cleaning import cleaned
 from datamodules.errors import require
 from datamodules.trajectories import Names, Trajectories
 from lightning_modules.arguments import Function, as_controls, as_tensor, as_times, with_parameters
@@ -207,11 +208,10 @@ def _check_wishes(system: System, start: _Start, gradients: bool, return_state: 
     )
 
 
-def simulate(module: Any, y0: Any, t: Any, controls: Any, history: Any) -> Any:
-    return run(module.fitted, t, Given(y0, None, history, controls, None), False, module.device)
-
-
-def run(model: Model, t: Any, given: Given, return_state: bool, device: torch.device) -> Any:
+def simulate(
+    model: Model, t: Any, given: Given, return_state: bool, wraps: Sequence, device: torch.device
+) -> Any:
+    """A history of angles that have these `wraps` is made continuous, as the result is."""
     start, clock = _start(model.system, given), as_times(t)
     count, samples, *grid, _ = start.values.shape
     require(samples <= len(clock), "the history must be from 1 to len(t) samples long")
@@ -228,6 +228,10 @@ def run(model: Model, t: Any, given: Given, return_state: bool, device: torch.de
         traced or known.requires_grad or values.requires_grad
     )
     _check_wishes(system, start, gradients, return_state)
+    if wraps and samples > 1:
+        history = _data(model, known.detach(), times[:samples], control)
+        known = cleaned(history, masks=False, wraps=wraps)[0].states
+        start = start._replace(values=known)
 
     graph = Graph(model, values, traced or control, times[last:], count)
     if start.kind == "state" or gradients or return_state:

@@ -157,9 +157,15 @@ def fit(
         if names is None and model.restored is not None:
             names = [*model.names.states, *model.names.controls]
         data = ArrayData(t, y, controls, space, names)
-    silent: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    silent: dict[str, Any] = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+    }
     with running(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         trainer = without_hpc_checkpoints(checked(Trainer(**TRAINER | silent | options)))
         trainer.fit(model, datamodule=data)
+    if model.complaint:
+        warnings.warn(f"The fit has failed. {model.complaint}", stacklevel=2)
     return model.eval()

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_modules import arguments, simulation
 from lightning_modules.evaluation import Forecaster
+from lightning_modules.fields.naming import name_of
 from lightning_modules.fields.system import Model
 from lightning_modules.linearising import linearise
 from lightning_modules.reporting.equations import lines
@@ -12,6 +13,12 @@ from lightning_modules.reporting.equations import lines
 
 class Usable(Forecaster):
     restored: Model | None
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """All of the states, the hidden ones too, as the equations call them."""
+        system = self.fitted.system
+        return tuple(name_of(leaf, system) for leaf in system.inputs[: len(system.states)])
 
     def simulate(
         self,
@@ -38,14 +45,14 @@ class Usable(Forecaster):
                 or a function of one time, which is a tensor if the start is and else a float.
             history: What was measured at the first times of `t`, as (n, [batch,] *grid,
                 measured). The state at its end is estimated, and is a constant in the gradients.
-            state: All states at `t[0]`, the hidden ones too, in the order of the equations.
+            state: All states at `t[0]`, the hidden ones too, in the order of `state_names`.
             parameters: Values in place of some of `coefficients()`, under the same names.
             hold: Each sample of the controls lasts until the next, as a controller's does.
             return_state: Give all of the states too, which are NaN before a history's end.
         """
         given = simulation.Given(y0, state, history, controls, parameters)
         model = self.fitted.where(degree=0) if hold else self.fitted
-        return simulation.run(model, t, given, return_state, self.device)
+        return simulation.simulate(model, t, given, return_state, self.structure.wraps, self.device)
 
     def coefficients(self) -> dict[str, Any]:
         """Each parameter's value under its name in the report, and each network's weights."""

@@ -84,7 +84,7 @@ def converged(along: Along, times: np.ndarray, breaks: np.ndarray, spread: np.nd
         fine = Steps.on(_cut(mesh, np.full(len(mesh) - 1, 2)), along)
         if not errors(times).max() > TOLERANCE:
             return fine
-        if 9 * fine.carries.size > MOST_VALUES:
+        if 9 * fine.carries.size > MOST_VALUES and len(mesh) > 2 * len(times):
             break
         local = errors(mesh).max(0)
         wanted = (10 * local / min(TOLERANCE, local.max())) ** (1 / 6)

@@ -8,7 +8,7 @@ model:
     method: dopri5
     window: 20
     finish: false
-    epochs: 10
+    epochs: 5
     steps: 100
     learning_rate: 1.0e-2
     learning_rate_decay: 0.01

@@ -105,6 +105,7 @@ def test_the_numpy_file_simulates_a_model_with_every_kind_of_part(plant, holding
         ]
         x += own["jumps"](end, x, controls)
         np.testing.assert_allclose(own["outputs"](end, x, controls), expected, atol=1e-5)
+    assert own["PARAMETERS"] == {"k": 0.8, "c": 0.3, "V": 2.0}
     with pytest.raises(ValueError, match="does not hold"):
         own["rates"](0, x, [1, 0])
 

@@ -19,6 +19,7 @@ def test_a_run_goes_on_from_a_state_that_was_returned(plant, holding):
     model, controls = holding(plant(networks=False)), np.where(T[:, None] > 2, [0.5, 0], CONTROLS)
     y, states = model.simulate([0.4], T, controls, hold=True, return_state=True)
     assert (y.shape, states.shape) == ((61, 1), (61, 2))
+    assert model.state_names == ("a", "b")
     np.testing.assert_allclose(y[:, 0], np.tanh(states[:, 1]) + 0.3 * controls[:, 0], atol=1e-7)
     later = model.simulate(None, T[30:], controls[30:], state=states[30], hold=True)
     np.testing.assert_allclose(later, y[30:], atol=1e-7)
