@@ -44,29 +44,29 @@ y = min(lower, 10)
 """
 # Rates of x_0, x_1 and so on; true constants; the start; the duration; the number measured.
 PROBLEMS = {
-    "logistic": (["c_0*x_0*(1 - x_0/c_1)"], [0.03, 8000], [40], 400, 1),
-    "enzyme": (["-c_0*x_0/(c_1 + x_0)"], [2e-3, 0.04], [0.3], 250, 1),
-    "oscillator": (["x_1", "-c_0*x_0 - c_1*x_1"], [160, 0.9], [0.2, 0], 4, 1),
+    "logistic": ("c_0*x_0*(1 - x_0/c_1)", [0.03, 8000], [40], 400, 1),
+    "enzyme": ("-c_0*x_0/(c_1 + x_0)", [2e-3, 0.04], [0.3], 250, 1),
+    "oscillator": ("x_1; -c_0*x_0 - c_1*x_1", [160, 0.9], [0.2, 0], 4, 1),
     "predators": (
-        ["x_0*(c_0 - c_1*x_1)", "x_1*(c_2*x_0 - c_3)"],
+        "x_0*(c_0 - c_1*x_1); x_1*(c_2*x_0 - c_3)",
         [0.55, 0.028, 0.024, 0.8],
         [33, 6],
         30,
         2,
     ),
-    "epidemic": (["c_0*x_0*x_1 - c_1*x_0", "-c_0*x_0*x_1"], [4e-5, 0.12], [20, 1e4], 90, 1),
-    "absorption": (["c_0*x_1 - c_1*x_0", "-c_0*x_1"], [1.2, 0.1], [0.5, 10], 24, 2),
+    "epidemic": ("c_0*x_0*x_1 - c_1*x_0; -c_0*x_0*x_1", [4e-5, 0.12], [20, 1e4], 90, 1),
+    "absorption": ("c_0*x_1 - c_1*x_0; -c_0*x_1", [1.2, 0.1], [0.5, 10], 24, 2),
     "neuron": (
-        ["c_2*(x_0 - x_0^3/3 + x_1)", "-(x_0 - c_0 + c_1*x_1)/c_2"],
+        "c_2*(x_0 - x_0^3/3 + x_1); -(x_0 - c_0 + c_1*x_1)/c_2",
         [0.2, 0.2, 3],
         [-1, 1],
         20,
         2,
     ),
-    "van der Pol": (["x_1", "c_0*(1 - x_0^2)*x_1 - c_1*x_0"], [2.5, 4], [1, 0], 15, 1),
-    "pendulum": (["x_1", "-c_0*sin(x_0) - c_1*x_1"], [19.6, 0.3], [2.5, 0], 8, 2),
+    "van der Pol": ("x_1; c_0*(1 - x_0^2)*x_1 - c_1*x_0", [2.5, 4], [1, 0], 15, 1),
+    "pendulum": ("x_1; -c_0*sin(x_0) - c_1*x_1", [19.6, 0.3], [2.5, 0], 8, 2),
     "repressors": (
-        [f"c_0/(1 + x_{(k + 2) % 3}^c_1) - c_2*x_{k}" for k in range(3)],
+        ";".join(f"c_0/(1 + x_{(k + 2) % 3}^c_1) - c_2*x_{k}" for k in range(3)),
         [12, 3, 0.7],
         [1, 2, 5],
         25,
@@ -204,8 +204,9 @@ def lmfit(data: Path) -> None:
     """lmfit begins within a decade of each true constant, and fits their logarithms."""
     import lmfit
 
-    header("Problem", "fieldfit: optimum", "s", "lmfit: starts of 20", "s to the optimum", "×")
-    for seed, (name, (rates, constants, start, span, measured)) in enumerate(PROBLEMS.items()):
+    header("Problem", "fieldfit: optimum", "s", "lmfit: starts of 20", "s", "×", "× for one hit")
+    for seed, (name, (text, constants, start, span, measured)) in enumerate(PROBLEMS.items()):
+        rates = text.split(";")
         t, random = np.linspace(0, span, 120), np.random.default_rng(seed)
         y = _solver(rates, t, rtol=1e-10, atol=1e-12)(constants, start)[:, :measured]
         y += 0.03 * y.std(0) * random.standard_normal(y.shape)
@@ -225,7 +226,7 @@ def lmfit(data: Path) -> None:
         best, begin = minimised(constants, start), time.process_time()
         guesses = constants * 10 ** random.uniform(-1, 1, (20, count))
         hits = sum(minimised(guess, start) <= 1.01 * best for guess in guesses)
-        peer = (time.process_time() - begin) / max(1, hits)
+        peer = time.process_time() - begin
         _fitted(rates, t, y) if seed == 0 else None  # loads the kernel
         model, seconds = _fitted(rates, t, y, loss="plain")
         whole = model.study().whole_fit(model.fitted)
@@ -237,6 +238,7 @@ def lmfit(data: Path) -> None:
             hits,
             peer,
             peer / seconds,
+            peer / seconds / max(1, hits),
         )
 
 

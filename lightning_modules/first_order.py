@@ -12,6 +12,7 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.study import Structure
 from lightning_modules.fitting.written import WrittenOrdinary, WrittenPartial, WrittenStudy
+from lightning_modules.reporting import linear
 from lightning_modules.reporting.written import conclusion
 from lightning_modules.stages.base import SolveStage, Stage, Standing, given_stage
 from lightning_modules.stages.shooting import Solver, refit_stages
@@ -76,8 +77,9 @@ class FirstOrderModel(FieldModel):
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
         if isinstance(now.study, WrittenStudy):
             return conclusion(now.study, now.best), {}
-        if "cutoff" not in self.hparams:
-            return {}, {}
-        targets = now.study.targets()
-        cutoffs = (targets.band * targets.samples / 2).round().long().tolist()
-        return {"samples": targets.samples, "cutoffs": cutoffs}, {}
+        facts: dict[str, Any] = {"lines": [] if now.best.system.domain else linear.lines(now.best)}
+        if "cutoff" in self.hparams and not now.best.system.hides_states:
+            targets = now.study.targets()
+            cutoffs = (targets.band * targets.samples / 2).round().long().tolist()
+            facts |= {"samples": targets.samples, "cutoffs": cutoffs}
+        return facts, {}

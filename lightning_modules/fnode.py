@@ -4,6 +4,7 @@ from functools import partial
 from typing import Literal
 
 from lightning_modules.callbacks import fourier_node
+from lightning_modules.fields.expressions import TIME
 from lightning_modules.fields.system import Model
 from lightning_modules.first_order import FirstOrderModel
 from lightning_modules.fitting.ordinary import OrdinaryStudy
@@ -11,7 +12,7 @@ from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.options import check
 from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing, adam_options
 from lightning_modules.stages.formulas import formula_stages, replacing_stages
-from lightning_modules.stages.latent import latent_stages
+from lightning_modules.stages.latent import last_latent_stages, latent_stages
 from lightning_modules.stages.shooting import shooting_stage
 from lightning_modules.stages.snapshots import snapshot_stage
 from lightning_modules.structure.shooting import leaves_misfit
@@ -113,12 +114,14 @@ class FNODE(FirstOrderModel):
             stages = [snapshot_stage(study)]
         else:
             stages = [shooting_stage(study, "shooting", wanted=inexact)]
-        stages += [*formula_stages(study), *latent_stages(study)]
+        stages += [*latent_stages(study), *formula_stages(study)]
         if not study.has_network:
             return stages
         if study.structure.noisy and self.hparams["finish"]:
-            return [*stages, self._network_in_noise(study), *replacing_stages(study)]
-        return [*stages, *self._network_stages(study), *replacing_stages(study)]
+            stages.append(self._network_in_noise(study))
+        else:
+            stages += self._network_stages(study)
+        return [*stages, *replacing_stages(study), *last_latent_stages(study)]
 
     def _network_in_noise(self, study: OrdinaryStudy) -> Stage:
         """Derivatives of noisy samples would mislead a network, so it learns by shooting alone."""
@@ -136,8 +139,12 @@ class FNODE(FirstOrderModel):
         options, goal = self.hparams, self._network_goal
 
         def needed(now: Standing) -> bool:
+            if not study.has_terms:
+                return True
             wrong = now.best_score.error > goal and now.best_score.whiteness < WHITE
-            return not study.has_terms or (wrong and _room_for_network(now))
+            if not (wrong and _room_for_network(now)):
+                return False
+            return bool(study.structure.domain) or leaves_misfit(now.study, now.best)
 
         def unfinished(now: Standing) -> bool:
             ours = _on_library(now.study, now.model) and _on_library(now.study, now.best)
@@ -188,4 +195,6 @@ def _on_library(study: OrdinaryStudy, model: Model) -> bool:
 
 def _room_for_network(now: Standing) -> bool:
     enough = now.study.targets().rates.numel() >= FEWEST_FOR_NETWORK
-    return enough and _on_library(now.study, now.best) and not now.best.system.jumps
+    system = now.best.system
+    matched = not (system.jumps or TIME in system.parts)  # which the matching's samples lack
+    return enough and matched and _on_library(now.study, now.best)

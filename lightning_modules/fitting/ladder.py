@@ -50,10 +50,17 @@ class _Windows:
     def keys(self) -> np.ndarray:
         return (self.rows * self.data.times.shape[1] + self.first).numpy()
 
+    @cached_property
+    def floor(self) -> np.ndarray:
+        """For a start of each state that only noise takes below zero, where it could not grow."""
+        values = self.data.states.double().flatten(0, 1).numpy()
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+        return np.where((low < 0) & (-low < high / 5), -low / 4, -np.inf)
+
     def __call__(self, model: Model, below: Fit | None) -> Fit:
         residual = self.residual(model.system.degree)
         if below is None or self.below is None:
-            return Fit(residual, model, first_guess(model, residual.truth))
+            return Fit(residual, model, first_guess(model, np.maximum(residual.truth, self.floor)))
         places = np.searchsorted(self.below.keys, self.keys).clip(max=len(below.starts) - 1)
         return Fit(residual, model, below.starts[places])
 
@@ -74,7 +81,9 @@ def ladder(
         length = longest if 2 * length >= longest else length
         counts = (-(-(ends - first) // length)).clamp(min=1)
         span = torch.repeat_interleave(counts)
-        begins = first[span] + length * (torch.arange(len(span)) - (counts.cumsum(0) - counts)[span])
+        begins = first[span] + length * (
+            torch.arange(len(span)) - (counts.cumsum(0) - counts)[span]
+        )
         last = (begins + length).minimum(ends[span])
         kept = seen[rows[span], last + 1] > seen[rows[span], begins]
         below = rungs[-1] if rungs else None

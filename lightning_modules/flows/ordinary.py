@@ -91,7 +91,9 @@ class OrdinaryFlow:
     ) -> tuple[np.ndarray, np.ndarray]:
         from solvers.compiled.runge_kutta import Course, roll_out
 
-        system, most = model.system, self.steps * (self.times.shape[1] + 100)
+        system = model.system
+        # The steps of a method of order 4 grow so as the tolerance falls.
+        most = int(self.steps * (self.times.shape[1] + 100) * (LOOSEST / self.tolerance) ** 0.25)
         course = Course(self.times, self.pieces, system.scale, self.tolerance, most)
         if system.delays:
             sources = np.array([delay.control for delay in system.delays], np.int64)

@@ -98,6 +98,17 @@ class Search:
         natural = fit.model.with_vector(found.model.parameters.vector).changed(NAMED, values=values)
         return replace(found, model=natural)
 
+    def _improved(self, fit: Fit) -> Fit:
+        """Signs may change, but not while short windows' hidden starts leave parameters adrift."""
+        fit = self._by_decades(fit)
+        if self.model.system.hides_states and len(fit.starts) > self._longest_windows:
+            return fit
+        return downhill(fit)
+
+    @cached_property
+    def _longest_windows(self) -> int:
+        return len(self.rungs[-1](self.model, None).starts)
+
     def _guesses(self, rung: Rung, turn: int) -> list[Fit]:
         """The best that were drawn, and two that were just drawn, since the best may be too timid."""
         random, named = np.random.default_rng([self.seed, turn]), self.model.parameters[NAMED]
@@ -146,7 +157,7 @@ class Search:
             guesses = self._guesses(self.rungs[level], turn)
 
         def followed(guess: Fit) -> tuple[np.ndarray, np.ndarray]:
-            fit = downhill(self._by_decades(guess))
+            fit = self._improved(guess)
             return fit.model.parameters.vector, fit.starts
 
         found = zip(guesses, ranks.candidates(followed, guesses), strict=True)
@@ -178,11 +189,14 @@ class Search:
 
     def _climb(self, first: Optimum) -> Optimum:
         fit = first.fit if first.level >= 0 else downhill(self.rungs[0](first.fit.model, None))
-        return Optimum(*climbed(self.rungs, fit, downhill, max(0, first.level)))
+        improve = self._improved if self.model.system.hides_states else downhill
+        return Optimum(*climbed(self.rungs, fit, improve, max(0, first.level)))
 
     def _settled(self, found: list[Optimum], turn: int) -> bool:
         best = min(found, key=lambda optimum: optimum.rank)
         agreeing = sum(best.ties(other) for other in found)
+        if best.level < len(self.rungs) - 1 and turn < 2:
+            return False
         if best.fit.mean < TINY or best.fit.noise.whiteness > WHITE - 2 / best.fit.count**0.5:
             return best.fit.mean <= HOPELESS and agreeing >= AGREEING - turn // 2
         return turn >= 2 and agreeing >= AGREEING * (1 if best.fit.mean <= HOPELESS else 4)
