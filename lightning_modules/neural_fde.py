@@ -9,12 +9,16 @@ from datamodules.errors import require
 from lightning_modules.base import FieldModel
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fractional import FractionalStudy
-from lightning_modules.fitting.study import Structure
+from lightning_modules.fitting.study import Structure, Study
+from lightning_modules.fitting.diffusing import FractionalFieldStudy
+from lightning_modules.fitting.written_fractional import WrittenFractional
+from lightning_modules.stages.written import written_stages
+from lightning_modules.structure.partial import domain_of
 from lightning_modules.options import check
 from lightning_modules.reporting import figures, memory
-from lightning_modules.reporting.order_interval import Interval, intervals
+from lightning_modules.reporting.order_interval import Interval, field_interval, intervals
 from lightning_modules.stages.base import Stage, Standing, given_stage
-from lightning_modules.stages.fractional import contest_of, fractional_stages
+from lightning_modules.stages.fractional import contest_of, field_stages, fractional_stages
 from lightning_modules.structure.elements import MOST_ELEMENTS
 
 
@@ -42,6 +46,10 @@ class NeuralFDE(FieldModel):
         weight_decay: float = 0.0,
         elements: int | None = None,
         ordinary: bool = True,
+        boundary: str | None = None,
+        equations: list[str] | str | None = None,
+        parameters: dict[str, float | list[float]] | None = None,
+        per_trajectory: list[str] | None = None,
     ) -> None:
         """A Caputo equation D^α y = f(y, u), with α learnt too.
 
@@ -65,6 +73,10 @@ class NeuralFDE(FieldModel):
             weight_decay: Adam's.
             elements: The most linear fractional elements whose sum may be the model, up to 3.
             ordinary: Deliver an ordinary model with hidden states, where that is the better one.
+            boundary: What holds at the ends of a field's axes. Found from the data by default.
+            equations: Your own, in which ' is D^α, or the path of a file of them.
+            parameters: For some of their parameters, a first guess or [low, high].
+            per_trajectory: Those of their parameters that differ between trajectories.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -87,15 +99,27 @@ class NeuralFDE(FieldModel):
         model = self.fitted
         return dict(zip(memory.labels(model, "alpha"), memory.orders(model), strict=True))
 
-    def study_of(self, structure: Structure) -> FractionalStudy:
-        grid = self.data.observed().grid
-        require(not grid, "NeuralFDE does not fit fields on a grid; use fnode/file")
-        return FractionalStudy(self.data, self.hparams, structure)
+    def study_of(self, structure: Structure) -> Study:
+        options = self.hparams
+        if not self.data.observed().grid:
+            kind = FractionalStudy if options["equations"] is None else WrittenFractional
+            return kind(self.data, options, structure)
+        plain = options["field"] in ("default", "linear") and options["equations"] is None
+        require(
+            plain and options["start"] and not (options["order_per_state"] or options["time_input"]),
+            "a field with memory takes library terms under one order, so it cannot have a network, "
+            "--model.equations, --model.start false, --model.order_per_state or --model.time_input",
+        )
+        return FractionalFieldStudy(self.data, {**options, "all_inputs": False}, structure)
 
-    def plan(
-        self, study: FractionalStudy, choose: bool, given: Model | None
-    ) -> tuple[FractionalStudy, list[Stage]]:
-        return study, [given_stage(given), *fractional_stages(study)]
+    def plan(self, study: Any, choose: bool, given: Model | None) -> tuple[Study, list[Stage]]:
+        if isinstance(study, WrittenFractional):
+            return study, written_stages(study, given)
+        if isinstance(study, FractionalStudy):
+            return study, [given_stage(given), *fractional_stages(study)]
+        if choose:
+            study = study.where(domain=domain_of(study.observed(), None, self.hparams["boundary"]))
+        return study, field_stages()
 
     def _deliver(self, now: Standing) -> None:
         study = now.study.suited(now.best)
@@ -107,10 +131,14 @@ class NeuralFDE(FieldModel):
         found: list[Interval] | None = None
         if not model.system.orders:
             found = [Interval(1.0, 1.0, [])]
+        elif self.hparams["interval"] and model.system.domain:
+            found = [field_interval(study, model)]
         elif self.hparams["interval"]:
             found = intervals(study, model)
         contest = contest_of(now) if self.hparams["finish"] else None
-        lone_curve = len(study.observed(whole=True)) == 1 and not model.system.controls
+        system = model.system
+        has_free_form = not (system.controls or system.domain or system.statements)
+        lone_curve = len(study.observed(whole=True)) == 1 and has_free_form
         facts = memory.facts(model, found, contest, lone_curve)
         if not (found and all(each.curve for each in found)):
             return facts, {}

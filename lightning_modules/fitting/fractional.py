@@ -1,6 +1,6 @@
 """The study of a system with memory, which is simulated whole, from its origin."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Self
 
 import numpy as np
@@ -101,8 +101,9 @@ class FractionalStudy(Study):
         measured, controls, _ = data.names
         count = len(measured)
         centre, spread, *_ = (tuple(part.tolist()) for part in Scaling.of(inputs[:, :count]))
-        # The published recipe keeps the data's own unit of time.
-        unit = 1.0 if options["method"] == "pece" else float(data.times[data.times > 0].median())
+        # The published recipe, and a user's own parameters, keep the data's unit of time.
+        own_unit = options["method"] == "pece" or options["equations"] is not None
+        unit = 1.0 if own_unit else float(data.times[data.times > 0].median())
         parts = (measured, controls, measured, (ZERO,) * count, (*map(state, range(count)),))
         system = System(*parts, centre, spread, spread, self.structure.degree, time_unit=unit)
         blank = with_orders(Model(system), [0.99] * (count if options["order_per_state"] else 1))
@@ -154,10 +155,14 @@ class FractionalStudy(Study):
         cut = brief and self.is_long(whole)
         data = self.thinned(whole)
         data = data.until(data.lengths.clamp(max=2 * MOST_NODES)) if cut else data
-        unit = model.system.time_unit
+        return self.fit_to(model, data, (whole, cut))
+
+    def fit_to(self, model: Model, data: Trajectories, key: Hashable) -> FractionalFit:
+        """`key` tells these data from all others of this study."""
+        unit, degree = model.system.time_unit, model.system.degree
         flow = self.remembered(
-            ("flow", whole, cut, unit, self.structure.degree),
-            lambda: FractionalFlow.of(data.times, data.control, unit),
+            ("flow", key, unit, degree),
+            lambda: FractionalFlow.of(data.times, data.control.with_degree(degree), unit),
         )
         truth = data.states.double().numpy()
         return Fit(Simulation(flow, truth, self.weights(model, truth)), model, origins(model, data))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from datamodules.errors import require
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.expressions import control, operands, output, state
@@ -21,6 +22,7 @@ from lightning_modules.fitting.simulation import (
     residual_of,
 )
 from lightning_modules.flows import caputo, driving
+from lightning_modules.flows.diffusing import FractionalFieldFlow
 from lightning_modules.flows.fractional import FractionalFlow
 from solvers.controls import Control, same_grid
 from solvers.fractional.mesh import interpolate
@@ -51,6 +53,8 @@ def origins(model: Model, data: Trajectories) -> np.ndarray:
 
 
 def with_memory(model: Model, history: Trajectories, data: Trajectories, strict: bool) -> Tensor:
+    if data.grid:
+        return _of_fields(model, data, strict)
     outputs = torch.full(data.states.shape, math.nan, dtype=torch.float64)
     for group in same_grid(torch.cat([data.times, history.lengths[:, None]], 1)):
         for rows in group.split(64):
@@ -58,6 +62,19 @@ def with_memory(model: Model, history: Trajectories, data: Trajectories, strict:
             known = history.take(rows).until(history.lengths[rows])
             outputs[rows, :length] = _continued(model, known, data.times[rows[0], :length], strict)
     return outputs
+
+
+def _of_fields(model: Model, data: Trajectories, strict: bool) -> Tensor:
+    """From the first snapshot, where the memory begins. Of later ones, only walls are read."""
+    starts = data.states[:, 0].double().numpy()
+    require(
+        np.isfinite(starts).all() and not data.times[:, 0].any(),
+        "a field with memory needs a whole snapshot at its origin",
+    )
+    if data.times.shape[1] == 1:
+        return data.states.double()
+    flow = FractionalFieldFlow.over(data, data.times, model.system.time_unit, strict)
+    return torch.from_numpy(flow.extrapolated(model, starts)[1])
 
 
 def _fitted_origins(model: Model, history: Trajectories) -> tuple[Simulation, np.ndarray]:

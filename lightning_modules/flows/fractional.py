@@ -85,12 +85,14 @@ class FractionalFlow:
         if len(chosen) == len(self.times):
             return self
         correction, error = (x[rows] if x.ndim else x for x in (self.correction, self.error))
-        control = self.control.take(chosen)
-        return type(self)(self.times[chosen], control, self.unit, self.mesh, correction, error)
+        part = replace(self, times=self.times[chosen], control=self.control.take(chosen), known={})
+        return replace(part, correction=correction, error=error)
 
     def on(self, mesh: Tensor) -> Self:
         """With another mesh, and on its device."""
-        return type(self)(self.times.to(mesh.device), self.control.to(mesh.device), self.unit, mesh)
+        times = self.times.to(mesh.device)
+        control = self.control.to(mesh.device)
+        return replace(self.uncorrected(), times=times, control=control, mesh=mesh, known={})
 
     def uncorrected(self) -> Self:
         """For a model that is unlike the one that it was tuned to."""
@@ -174,13 +176,13 @@ class FractionalFlow:
         return self._corrected(self.solution(model, starts)[0])
 
     @_shared
-    def _finer(self) -> list[Self]:
+    def finer(self) -> list[Self]:
         return [self.on(subdivide(self.mesh, pieces)) for pieces in (2, 4)]
 
     @np.errstate(all="ignore")
     def tuned(self, model: Model, starts: np.ndarray, error: float) -> Self:
         """By Richardson's extrapolation from two finer meshes."""
-        results = [flow.solve(model, starts) for flow in (self.uncorrected(), *self._finer)]
+        results = [flow.solve(model, starts) for flow in (self.uncorrected(), *self.finer)]
         rough, best = ((4 * fine - coarse) / 3 for coarse, fine in pairwise(results))
         if not np.isfinite(best - rough).all():
             return self

@@ -13,9 +13,9 @@ from lightning_modules.structure.rivals import Contest
 UNDETERMINED = 0.1
 # Twice the logarithm of odds of 20 to 1. A smaller lead decides nothing.
 DECISIVE = 6.0
-# A model that leaves this share of the variance unexplained, beyond noise, proves nothing. One with
-# a network has rivals without, so it must leave less.
-MOST_MISFIT, MOST_WITH_NETWORK = 1e-2, 1e-4
+# A model that leaves this share of the variance unexplained, beyond noise, proves nothing. A network
+# and a field have no ordinary rivals of their own kind, so they must leave less.
+MOST_MISFIT, MOST_UNRIVALLED = 1e-2, 1e-4
 
 
 def orders(model: Model) -> list[float]:
@@ -46,7 +46,8 @@ def verdict(model: Model, found: Sequence[Interval] | None, contest: Contest | N
         return None
     if contest.lead < -DECISIVE:
         return False
-    adequate = contest.misfit <= (MOST_WITH_NETWORK if model.networks else MOST_MISFIT)
+    unrivalled = model.networks or model.system.domain
+    adequate = contest.misfit <= (MOST_UNRIVALLED if unrivalled else MOST_MISFIT)
     return (contest.lead > DECISIVE and adequate and not contest.outfitted) or None
 
 

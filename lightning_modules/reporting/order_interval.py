@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_modules.fields.system import DIRECT, ORDER, Model
+from lightning_modules.fitting.diffusing import FractionalFieldStudy
+from lightning_modules.fitting.partial import WINDOW_WORTH
 from lightning_modules.fitting.fit import affordable, unknowns
 from lightning_modules.fitting.fractional import LOWEST_ORDER, FractionalStudy, has_slopes
 from lightning_modules.fitting.settling import FractionalFit, corrected, solver_error
@@ -39,6 +41,25 @@ def intervals(study: FractionalStudy, model: Model) -> list[Interval]:
     return [profile.interval(index) for index in range(count)]
 
 
+def field_interval(study: FractionalFieldStudy, model: Model) -> Interval:
+    """From the loss's curvature, since a field's roll-outs are too dear for a profile."""
+    fit = study.whole_fit(model)
+    normal = fit.normal()
+    if not np.isfinite(normal.total).all():
+        return UNKNOWN
+    (place,) = np.flatnonzero(model.parameters.among_free(ORDER))
+    # The errors of a trajectory share those of its start, and include the mesh's.
+    worth = min(fit.noise.effective, WINDOW_WORTH * len(fit.starts))
+    reach = max(RESOLUTION, 2 * math.sqrt(_inverse(normal.gram)[place, place] * normal.loss / worth))
+    alpha = float(model.parameters[ORDER].values[0])
+    return Interval(max(LOWEST_ORDER, alpha - reach), min(1.0, alpha + reach), [])
+
+
+def _inverse(gram: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.outer(*[gram.diagonal() + 1e-150] * 2))
+    return np.linalg.pinv(gram / scale, 1e-16, hermitian=True) / scale
+
+
 def _pinned(fit: FractionalFit, index: int, alpha: float) -> FractionalFit:
     block = fit.model.parameters[ORDER]
     own = np.arange(len(block.values)) == index
@@ -66,9 +87,7 @@ class _Profile:
         )
         self._centre = fit = self._refitted(fit, 6)
         normal = fit.normal()
-        gram = normal.gram + np.diag(unknowns(fit.model).precision)
-        scale = np.sqrt(np.outer(*[gram.diagonal() + 1e-150] * 2))
-        self._covariance = np.linalg.pinv(gram / scale, 1e-16, hermitian=True) / scale
+        self._covariance = _inverse(normal.gram + np.diag(unknowns(fit.model).precision))
         self._start_gain = normal.local[..., :-1]
         fitted = float((self._covariance * normal.gram).sum()) + fit.starts.size
         freedom = max(3.0, fit.noise.effective * (1 - fitted / fit.count))

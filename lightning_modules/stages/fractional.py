@@ -10,6 +10,7 @@ from lightning_modules.fitting.fractional import FractionalStudy
 from lightning_modules.fitting.settling import FractionalFit, plain, refined, settled
 from lightning_modules.stages.base import REFIT, SolveStage, Stage, Standing
 from lightning_modules.stages.joint import joint_stage
+from lightning_modules.structure import diffusing
 from lightning_modules.structure.fractional import (
     finished,
     network_added,
@@ -21,7 +22,7 @@ from lightning_modules.thresholds import NETWORK_FLOOR, STRUCTURE_EARNS, UNSEEN_
 
 
 def _solving(
-    name: str, fitted: Callable[[FractionalStudy, Model], FractionalFit], **rules: Any
+    name: str, fitted: Callable[[Any, Model], FractionalFit], **rules: Any
 ) -> Stage:
     def solve(now: Standing) -> tuple[Model, float]:
         fit = fitted(now.study, now.model)
@@ -36,12 +37,21 @@ def contest_of(now: Standing) -> Contest:
     A fit that is resumed after a rival has won must find that model again.
     """
     study = now.study
+    if now.best.system.domain:  # whose only rival is the same equation at α = 1
+        return Contest(None, math.inf, False, now.best_score.error * (1 - now.best_score.whiteness))
 
     def held() -> Contest:
         model = now.best if now.best.system.orders else finished(study, started(study).model).model
         return contest(study, refined(study, settled(study.simulation(model)), 2))
 
     return study.remembered("contest", held)
+
+
+def field_stages() -> list[Stage]:
+    return [
+        _solving("start", lambda study, _: diffusing.searched(study)),
+        _solving(REFIT, diffusing.refitted, leeway=UNSEEN_WORTH),
+    ]
 
 
 def fractional_stages(study: FractionalStudy) -> list[Stage]:

@@ -302,3 +302,28 @@ def integrate(
 
     strided(work, samples, values.size * len(rule.decays))
     return values
+
+
+@entry
+def _step(rule: Rule, node: int, out: Any, older: Any, old: Any, table: Any, integrals: Any) -> None:
+    modes = _weigh(rule, node, at(table, 0))
+    pointers = (at(integrals, 0), at(older, 0), at(old, 0))
+    _add_past(at(out, 0), rule, at(table, 0), modes, *pointers, out.shape[1])
+
+
+class Past:
+    """The memory alone, for a caller that solves each step itself. Rates are (orders, width)."""
+
+    def __init__(self, rule: Rule, width: int) -> None:
+        self._rule = rule
+        self._table, self._integrals = rule.room(1, width)
+        self._older = np.zeros((len(rule.alpha), width))
+        self._node = 0
+
+    def advance(self, rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the latest rate to the next node's integral without its own, and that's weights."""
+        self._node += 1
+        known = np.zeros_like(rate)
+        _step(self._rule, self._node, known, self._older, rate, self._table, self._integrals)
+        self._older = rate
+        return known, self._table[4 : 4 + 2 * len(rate) : 2].copy()
