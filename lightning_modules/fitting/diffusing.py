@@ -9,10 +9,8 @@ import torch
 
 from datamodules.errors import require
 from datamodules.trajectories import Trajectories, evenly
-from lightning_modules.fields.library import Library
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.fractional import with_orders
 from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.settling import FractionalFit
 from lightning_modules.fitting.simulation import Simulation
@@ -35,12 +33,6 @@ def _few(data: Trajectories) -> Trajectories:
 
 
 class FractionalFieldStudy(PartialStudy):
-    def make_library(self) -> Library:
-        library = super().make_library()
-        times = self.record(whole=True).times
-        blank = library.blank.where(time_unit=float(times[times > 0].median()))
-        return replace(library, blank=with_orders(blank, [0.99]))
-
     def suited(self, model: Model) -> Self:
         return self.where(domain=model.system.domain)
 

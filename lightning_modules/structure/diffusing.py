@@ -14,7 +14,6 @@ from lightning_modules.fitting.diffusing import FractionalFieldStudy
 from lightning_modules.fitting.fractional import LOWEST_ORDER, with_orders
 from lightning_modules.fitting.matching import by_rate, features
 from lightning_modules.fitting.settling import FractionalFit, solver_error
-from lightning_modules.fitting.simulation import tuned
 from lightning_modules.flows.partial import input_table, sampling_of
 from lightning_modules.structure.boundary import wishes_of
 from lightning_modules.structure.terms import Choices, reselected, with_subsets
@@ -48,13 +47,14 @@ class _Scan:
         data = study.thinned(whole=False)
         space = sampling_of(study.domain, data.states.device)
         values = features(blank, self.terms, data.states.device)
+        self._unit = float(data.times[data.times > 0].median())
         self._paths = []
         for row, length in enumerate(data.lengths.tolist()):
             states = data.states[row, :length]
             controls = data.control.take(torch.tensor([row]))(data.times[row, None, :length])[0]
             controls = controls if controls.numel() else states[..., :0]
             table = input_table(blank.system, study.domain, states, controls)
-            times = data.times[row, :length].numpy() / blank.system.time_unit
+            times = data.times[row, :length].numpy() / self._unit
             waves = (space.tested(part) for part in (values(table), states.movedim(-1, 0)))
             self._paths.append((times, *(part.movedim(0, -1).numpy() for part in waves)))
         self.totals = lru_cache(maxsize=None)(self._totals)
@@ -116,13 +116,20 @@ class _Scan:
                 sets = self.subsets(alpha, price)
                 alpha = self.best_order(sets)[0]
             model = with_subsets(self._library, self.terms, self.solved(alpha, sets))
-            models[model.system.terms] = with_orders(model, [alpha])
+            models[model.system.terms] = with_orders(model, [alpha]).where(time_unit=self._unit)
         return sorted(models.values(), key=judge.cost)
 
 
 def floor_of(fit: FractionalFit) -> float:
     """The loss that the grid in space or the mesh in time may be to blame for."""
     return TINY / 100 * fit.count + solver_error(fit) ** 2
+
+
+def _tuned(fit: FractionalFit) -> FractionalFit:
+    residual = fit.residual
+    assert residual.given is not None
+    flow = residual.flow.tuned(fit.model, residual.given, 0.0)
+    return replace(fit, residual=replace(residual, flow=flow))
 
 
 def _polished(fit: FractionalFit, iterations: int = 6) -> FractionalFit:
@@ -137,7 +144,7 @@ def _better(new: FractionalFit, old: FractionalFit) -> FractionalFit:
 
 def searched(study: FractionalFieldStudy) -> FractionalFit:
     first, *richer = _Scan(study).models()
-    fit = _polished(tuned(study.simulation(first)))
+    fit = _polished(_tuned(study.simulation(first)))
     for model in richer:
         if fit.loss > floor_of(fit):
             fit = _better(_polished(fit.of(model)), fit)
@@ -147,7 +154,7 @@ def searched(study: FractionalFieldStudy) -> FractionalFit:
         snapshots = data.states[:, samples].flatten(0, 1).numpy()
         wishes = wishes_of(study.options["boundary"], data.names)
         fit = with_walls(fit, snapshots, wishes, floor_of(fit))
-        fit = _polished(tuned(study.simulation(fit.model)))
+        fit = _polished(_tuned(study.simulation(fit.model)))
     if len(fit.model.terms) > 1:  # the scan's own errors may have called for some
         fit = reselected(fit, replace(study.library, candidates=()), 3, floor_of(fit))
     if fit.model.parameters[ORDER].values[0] < ORDERS[-2]:
@@ -159,5 +166,5 @@ def searched(study: FractionalFieldStudy) -> FractionalFit:
 def refitted(study: FractionalFieldStudy, model: Model) -> FractionalFit:
     held = bool(model.parameters[ORDER].values[0] == 1)
     fit = study.simulation(model.changed(ORDER, free=not held), whole=True)
-    fit = _polished(tuned(fit), 2)
+    fit = _polished(_tuned(fit), 2)
     return fit.of(fit.model.changed(ORDER, free=True))
