@@ -32,6 +32,14 @@ def _few(data: Trajectories) -> Trajectories:
     return data.take(evenly(len(data), max(2, POINTS // math.prod(data.grid))))
 
 
+def corrected(fit: FractionalFit) -> FractionalFit:
+    """With the mesh's error taken out."""
+    residual = fit.residual
+    assert residual.given is not None
+    flow = residual.flow.tuned(fit.model, residual.given, 0.0)
+    return replace(fit, residual=replace(residual, flow=flow))
+
+
 class FractionalFieldStudy(PartialStudy):
     def suited(self, model: Model) -> Self:
         return self.where(domain=model.system.domain)
@@ -68,4 +76,4 @@ class FractionalFieldStudy(PartialStudy):
         return Fit(residual, model, np.zeros((len(data), 0)))
 
     def whole_fit(self, model: Model) -> FractionalFit:
-        return self.simulation(model, whole=True)
+        return self.remembered(("whole fit", model), lambda: corrected(self.simulation(model, True)))

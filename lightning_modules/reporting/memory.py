@@ -37,14 +37,15 @@ def verdict(model: Model, found: Sequence[Interval] | None, contest: Contest | N
     """
     if not model.system.orders:
         return False if contest and contest.lead < -DECISIVE else None
-    if all(alpha == 1 for alpha in orders(model)):
-        return False if all(each.high - each.low <= UNDETERMINED for each in found or ()) else None
-    whole = bool(found) and all(each.low <= 1 <= each.high for each in found or ())
-    if whole and all(each.high - each.low <= UNDETERMINED for each in found or ()):
-        return False
-    if contest is None or whole or max(orders(model)) >= HIGHEST_ORDER:
+    whole = all(each.low <= 1 <= each.high for each in found) if found else set(orders(model)) == {1}
+    if whole:
+        narrow = all(each.high - each.low <= UNDETERMINED for each in found or ())
+        # A sum of exponentials that leaves a misfit may be standing in for a power law.
+        mimic = model.system.hides_states and contest and contest.misfit > MOST_UNRIVALLED
+        return False if narrow and not mimic else None
+    if contest is None or max(orders(model)) >= HIGHEST_ORDER:
         return None
-    if contest.lead < -DECISIVE:
+    if contest.rival is not None and contest.lead < -DECISIVE:
         return False
     unrivalled = model.networks or model.system.domain
     adequate = contest.misfit <= (MOST_UNRIVALLED if unrivalled else MOST_MISFIT)

@@ -62,7 +62,7 @@ def fractional_stages(study: FractionalStudy) -> list[Stage]:
         return room and now.best_score.error > NETWORK_FLOOR
 
     def rival_wins(now: Standing) -> bool:
-        return options["ordinary"] and study.has_terms and contest_of(now).lead < 0
+        return options["ordinary"] and study.has_terms and contest_of(now).rival is not None
 
     def rival(now: Standing) -> tuple[Model, float]:
         return contest_of(now).rival or now.best, math.nan

@@ -10,7 +10,7 @@ import torch
 from datamodules.trajectories import evenly
 from lightning_modules.fields.system import ORDER, Model
 from lightning_modules.fitting import judge
-from lightning_modules.fitting.diffusing import FractionalFieldStudy
+from lightning_modules.fitting.diffusing import FractionalFieldStudy, corrected
 from lightning_modules.fitting.fractional import LOWEST_ORDER, with_orders
 from lightning_modules.fitting.matching import by_rate, features
 from lightning_modules.fitting.settling import FractionalFit, solver_error
@@ -125,13 +125,6 @@ def floor_of(fit: FractionalFit) -> float:
     return TINY / 100 * fit.count + solver_error(fit) ** 2
 
 
-def _tuned(fit: FractionalFit) -> FractionalFit:
-    residual = fit.residual
-    assert residual.given is not None
-    flow = residual.flow.tuned(fit.model, residual.given, 0.0)
-    return replace(fit, residual=replace(residual, flow=flow))
-
-
 def _polished(fit: FractionalFit, iterations: int = 6) -> FractionalFit:
     return fit.minimised(iterations, tolerance=SETTLED, floor=floor_of(fit), damping=1e-7)
 
@@ -144,7 +137,7 @@ def _better(new: FractionalFit, old: FractionalFit) -> FractionalFit:
 
 def searched(study: FractionalFieldStudy) -> FractionalFit:
     first, *richer = _Scan(study).models()
-    fit = _polished(_tuned(study.simulation(first)))
+    fit = _polished(corrected(study.simulation(first)))
     for model in richer:
         if fit.loss > floor_of(fit):
             fit = _better(_polished(fit.of(model)), fit)
@@ -154,7 +147,7 @@ def searched(study: FractionalFieldStudy) -> FractionalFit:
         snapshots = data.states[:, samples].flatten(0, 1).numpy()
         wishes = wishes_of(study.options["boundary"], data.names)
         fit = with_walls(fit, snapshots, wishes, floor_of(fit))
-        fit = _polished(_tuned(study.simulation(fit.model)))
+        fit = _polished(corrected(study.simulation(fit.model)))
     if len(fit.model.terms) > 1:  # the scan's own errors may have called for some
         fit = reselected(fit, replace(study.library, candidates=()), 3, floor_of(fit))
     if fit.model.parameters[ORDER].values[0] < ORDERS[-2]:
@@ -166,5 +159,5 @@ def searched(study: FractionalFieldStudy) -> FractionalFit:
 def refitted(study: FractionalFieldStudy, model: Model) -> FractionalFit:
     held = bool(model.parameters[ORDER].values[0] == 1)
     fit = study.simulation(model.changed(ORDER, free=not held), whole=True)
-    fit = _polished(_tuned(fit), 2)
+    fit = _polished(corrected(fit), 2)
     return fit.of(fit.model.changed(ORDER, free=True))

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_modules.fields.expressions import ONE, ZERO, Expr, control, state
-from lightning_modules.fields.system import Term
+from lightning_modules.fields.library import degree
+from lightning_modules.fields.system import TERMS, Term
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.fractional import (
     FractionalStudy,
@@ -40,7 +41,7 @@ MOST_ELEMENTS = 3
 # The elements that a search starts from have these orders, and this many times of relaxation.
 ORDERS, TIMES = (0.25, 0.5, 0.75, 0.95), 9
 # The combinations of them, best by least squares, that are then fitted.
-TRIED = 4
+TRIED = 3
 
 
 class _Element(NamedTuple):
@@ -66,25 +67,40 @@ def _most(study: FractionalStudy, fit: FractionalFit) -> int:
 
 
 def sums(study: FractionalStudy, single: FractionalFit) -> Iterator[FractionalFit]:
-    """The best sum of two elements, and then of three, for as long as a misfit is left."""
+    """The best sums of two elements, and then of three, for as long as a misfit is left.
+
+    Under a control, each comes without an offset and with one.
+    """
+    if _most(study, single) == 1 or is_exact(single):
+        return
+    if is_white(single) and all(degree(term.expr) <= 1 for term in single.model.terms):
+        return
     residual = uncorrected(plain(study, single)).residual
-    elements: list[_Element] = []
-    fit = single
+    elements = _grid(residual.flow)
     for count in range(2, _most(study, single) + 1):
-        if is_exact(fit) or is_white(fit):
-            return
-        elements = elements or _grid(residual.flow)
         chosen = _best_combinations(study, residual, elements, count)
-        starts = (roughly(study, _start(study, residual, each)) for each in chosen)
-        fit = min(starts, key=lambda start: start.loss)
-        fit = pruned(study, refined(study, fit, 3 * ITERATIONS))
-        yield fit
+        for offset in (False, True) if single.model.system.controls else (True,):
+            starts = (_passive(_start(study, residual, each, offset)) for each in chosen)
+            fit = min((roughly(study, start) for start in starts), key=lambda each: each.loss)
+            fit = pruned(study, fit)
+            yield fit
+            if is_exact(fit) or is_white(fit):
+                return
+
+
+def _passive(fit: FractionalFit) -> FractionalFit:
+    """No element may grow by itself."""
+    own = np.array([term.expr.op == "state" for term in fit.model.terms], bool)
+    high = np.where(own, 0, np.inf)
+    values = fit.model.parameters[TERMS].values.clip(max=high)
+    return fit.of(fit.model.changed(TERMS, values=values, high=high))
 
 
 def pruned(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
-    """Without the terms that the judge finds no use for."""
+    """Refined, and without the terms that the judge finds no use for."""
+    fit = refined(study, _passive(fit), 2 * ITERATIONS)
     other = reselected(fit, replace(study.library, candidates=()), ITERATIONS, floor(fit))
-    return fit if other is fit else refined(study, other)
+    return fit if other is fit else refined(study, _passive(other))
 
 
 def _grid(flow: FractionalFlow) -> list[_Element]:
@@ -130,7 +146,7 @@ def _best_combinations(
 
 
 def _start(
-    study: FractionalStudy, residual: Simulation, elements: Sequence[_Element]
+    study: FractionalStudy, residual: Simulation, elements: Sequence[_Element], offset: bool
 ) -> FractionalFit:
     """The first element holds the output's offset and its start. The others start at rest."""
     model = study.library.blank
@@ -138,9 +154,9 @@ def _start(
     drives: list[Expr] = [*map(control, range(len(system.controls)))] or [ONE]
     direct = direct_columns(study, residual.flow)
     shared = np.dstack([*(element.responses for element in elements), direct])
-    found = regressed(residual, 0, shared, np.ones_like(residual.truth))
+    found = regressed(residual, 0, shared, np.full_like(residual.truth, offset))
     gains = iter(found.shared.tolist())
-    terms = {Term(0, ONE): elements[0].decay * float(found.own.mean())}
+    terms = {Term(0, ONE): elements[0].decay * float(found.own.mean())} if offset else {}
     for place, element in enumerate(elements):
         if place:
             model = with_state(model, f"{system.measured[0]}_{place + 1}", system.spread[0])[0]

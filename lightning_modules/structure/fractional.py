@@ -8,6 +8,7 @@ import torch
 
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.system import DIRECT, ORDER, Model
+from lightning_modules.fitting import judge
 from lightning_modules.fitting.fractional import (
     FractionalStudy,
     has_slopes,
@@ -96,9 +97,8 @@ def searched(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
 
     for with_term in [False, True] if direct is None and fit.model.system.controls else [direct]:
         fit = fit if is_exact(fit) else against(scan.best(1, bool(with_term)))
-    for degree in range(1, min(library.degrees.max(), 3) + 1, 2):
-        if not is_exact(fit) and (degree == 1 or not is_white(fit)):
-            fit = against(scan.best(degree, bool(direct), ABOVE_ONE, slopes=study.has_terms))
+    if not is_exact(fit):
+        fit = against(scan.best(1, bool(direct), ABOVE_ONE, slopes=study.has_terms))
     for degree in range(2, library.degrees.max() + 1):
         if not is_exact(fit) and (degree == 2 or fit.noise.whiteness < WHITE):
             terms = dict.fromkeys(library.terms(degree), 0.0) | fit.model.terms
@@ -180,11 +180,16 @@ def _completed(study: FractionalStudy, fit: FractionalFit, whole: bool) -> Fract
         fit = refined(study, fit.of(fit.model.where(start_prior=())))
         return fit.of(calibrated(plain(study, fit)))
     if system.hides_states and not has_slopes(fit.model):
-        return pruned(study, refined(study, fit))
+        return pruned(study, fit)
     fit = searched(study, fit)
-    for other in sums(study, fit):
-        fit = better(study, with_whole_orders(study, other), fit)
-    return fit
+    others = [] if whole else [with_whole_orders(study, each) for each in sums(study, fit)]
+    # Rich models can rest on a few samples, such as those of one ramp, so held-out data must agree.
+    best, *richer = sorted([fit, *others], key=lambda each: judge.cost(each.model))
+    for other in richer:
+        closer = better(study, other, best) is other
+        if closer and judge.confirms(study.trial(other.model), study.trial(best.model)):
+            best = other
+    return best
 
 
 def finished(study: FractionalStudy, model: Model, whole: bool = False) -> FractionalFit:

@@ -36,7 +36,7 @@ from lightning_modules.fitting.settling import (
 from lightning_modules.structure.elements import direct_columns, relaxation_times
 from lightning_modules.structure.scan import Scan, regressed
 from lightning_modules.structure.terms import reselected
-from lightning_modules.thresholds import TINY, UNSEEN_WORTH
+from lightning_modules.thresholds import SIMPLER, TINY, UNSEEN_WORTH
 
 # Hidden states for each measured one, and states in all.
 MOST_HIDDEN, MOST_STATES = 4, 12
@@ -46,8 +46,8 @@ CHANCE = 4
 
 class Contest(NamedTuple):
     """Attributes:
-    rival: The ordinary model that the judge likes best, if there is one.
-    lead: Of the fractional model over that, as twice the logarithm of the odds.
+    rival: The ordinary model to deliver instead, if the judge prefers one.
+    lead: Of the fractional model over the best rival, as twice the logarithm of the odds.
     outfitted: Some rival fits more closely than its further parameters can account for.
     misfit: The part of the fractional model's error that is not noise, over the variance.
     """
@@ -64,19 +64,25 @@ def contest(study: FractionalStudy, fit: FractionalFit) -> Contest:
     rivals = [] if is_exact(fit) else [*_Ladder(study, fit, resting=True).rungs()]
     if not any(map(is_exact, [fit, *rivals])):
         rivals += _Ladder(study, fit, resting=False).rungs()
+    if not rivals:
+        return Contest(None, math.inf, False, misfit)
     outfitted = any(_gains(study, rival, fit) for rival in rivals)
-    # One that needs just the right start, as an unstable one does, is of no use for forecasts.
-    trials = [study.trial(calibrated(plain(study, rival))) for rival in rivals]
-    least = min(trial.score.error for trial in (study.trial(fit.model), *trials))
-    bar = UNSEEN_WORTH * least + TINY
-    useful = [k for k, trial in enumerate(trials) if trial.score.error <= bar]
-    if not useful:
-        return Contest(None, math.inf, outfitted, misfit)
-    closest, (fit, *rivals) = alike(study, fit, *rivals)
-    best = min(useful, key=lambda k: criterion(rivals[k], closest))
+    closest, (own, *others) = alike(study, fit, *rivals)
     # A prior holds a network's weights, so they are not charged for one by one.
-    lead = criterion(rivals[best], closest) - criterion(fit, closest, networks=False)
-    return Contest(trials[best].model, closest.noise.effective * lead, outfitted, misfit)
+    bar = criterion(own, closest, networks=False)
+    leads = [closest.noise.effective * (criterion(other, closest) - bar) for other in others]
+    winners = [rivals[k] for k in np.argsort(leads) if leads[k] < 0]
+    return Contest(_confirmed(study, winners, fit.model), min(leads), outfitted, misfit)
+
+
+def _confirmed(
+    study: FractionalStudy, winners: Sequence[FractionalFit], fractional: Model
+) -> Model | None:
+    """The first that forecasts well. An unstable one fits only from just the right start."""
+    trials = [study.trial(calibrated(plain(study, winner))) for winner in winners]
+    limits = [UNSEEN_WORTH * trial.score.error + TINY for trial in trials]
+    limit = min([(1 + SIMPLER) * study.trial(fractional).score.error, *limits])
+    return next((trial.model for trial in trials if trial.score.error <= limit), None)
 
 
 def _unknowns(fit: FractionalFit) -> int:
