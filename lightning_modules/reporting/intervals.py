@@ -71,6 +71,10 @@ def _simulated(fit: Fit, classical: bool) -> tuple[Normal, np.ndarray, float, fl
     starts = np.count_nonzero(slopes[..., count:].any(1))  # written ones have no effect
     table -= slopes[..., count:] @ normal.local
     table = table[:, : residual.seen[0].size].reshape(*residual.seen.shape, -1)
+    observed = residual.seen
+    if observed.ndim > 3:  # each point of a field counts as a trajectory
+        table = np.moveaxis(table, 1, -3).reshape(-1, observed.shape[1], *table.shape[-2:])
+        observed = np.moveaxis(observed, 1, -2).reshape(table.shape[:-1])
     slopes = table[..., :-1]
     errors = table[..., -1] - slopes @ (_inverse(normal.gram)[0] @ normal.gradient)
     fitted = (count + starts) / fit.count  # the share of the samples that the fit uses up
@@ -81,7 +85,7 @@ def _simulated(fit: Fit, classical: bool) -> tuple[Normal, np.ndarray, float, fl
     meat = np.zeros((count, count))
     freedom = []
     for state in range(errors.shape[-1]):
-        seen = residual.seen[..., state]
+        seen = observed[..., state]
         if seen.any():
             own, left = _meat(slopes[:, :, state], errors[..., state], seen, fitted)
             meat += own

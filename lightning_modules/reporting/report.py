@@ -98,6 +98,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         "verdict": word,
         "reason": reason,
         "error": error,
+        "horizon": horizon and horizon * _step(own.data),
         "baselines": baselines,
         "rmse": dict(zip(model.system.measured, sizes.tolist(), strict=True)),
         "equations": equations.lines(model, ALL_DIGITS),
