@@ -29,6 +29,8 @@ from lightning_modules.thresholds import TINY
 
 # Enough for the report's equations to give the same forecasts when they are read back.
 ALL_DIGITS = 12
+# Samples for each unknown from which an error on the training data says something.
+AMPLE = 5
 # The facts that some kinds of model add to the report as they are.
 OPTIONAL = ("memory", "functions")
 
@@ -74,7 +76,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
             f"up to {horizon * _step(own.data):.3g} ahead."
         )
     short = study.where(window=horizon) if horizon and horizon < study.structure.window else study
-    fit = short.whole_fit(model) if own.blown_up() < 1 else None
+    fit = short.whole_fit(model)
     doubt = uncertainty(study, model, fit)
     parameters = _parameters(model, doubt, given)
     error = held.error()
@@ -83,6 +85,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         error,
         baselines["mean"],
         error if horizon else own.error(),
+        _settled(fit, spread),
         _noise(whole, spread) + float(own.smoothed.mean()),
         own.blown_up(),
         _doubt(study, model),
@@ -148,6 +151,15 @@ def _unseen(study: Study, model: Model, unfitted: Model, held: Runs) -> np.ndarr
         return np.zeros(len(held.spread))
     seen = Runs.of(study, model, held.data, held.spread)
     return (held.by_state() - seen.by_state()).clip(min=0)
+
+
+def _settled(fit: Fit | None, spread: np.ndarray) -> float:
+    """The error from fitted starts, if the unknowns are too few to have absorbed much noise."""
+    if fit is None or (len(fit.model.parameters.vector) + fit.starts.size) * AMPLE > fit.count:
+        return math.inf
+    with np.errstate(all="ignore"):
+        errors = (fit.errors / fit.residual.weights / spread)[fit.residual.seen]
+        return float(np.nan_to_num(np.square(errors).mean(), nan=math.inf))
 
 
 def _noise(data: Trajectories, spread: np.ndarray) -> float:

@@ -26,6 +26,7 @@ class Evidence(NamedTuple):
     """Attributes:
     error, mean: Of the model and of the mean, on held-out samples.
     own: Of the delivered model, on all of the data.
+    settled: The same from fitted starts, or infinite if the model could have absorbed the noise.
     noise: The variance of the samples' noise.
     blown_up: The share of the runs over all of the data that blow up.
     doubt: A reason why a small error may not carry over to other data.
@@ -34,6 +35,7 @@ class Evidence(NamedTuple):
     error: float
     mean: float
     own: float
+    settled: float
     noise: float
     blown_up: float
     doubt: str = ""
@@ -41,7 +43,12 @@ class Evidence(NamedTuple):
 
 def verdict(evidence: Evidence) -> tuple[str, str]:
     """The word, and its reason in a sentence."""
-    error, mean, own, noise, blown_up, doubt = evidence
+    error, mean, own, settled, noise, blown_up, doubt = evidence
+    bar = max(GOOD, min(GOOD_IN_NOISE, NEARLY_NOISE * noise))
+    if settled < min(BETTER, NEAR_NOISE * noise) and (
+        blown_up or error > max(bar, NEAR_NOISE * noise)
+    ):
+        return "weak", "The model follows the data from fitted starts, but needs a long history."
     if blown_up >= MAY_BLOW_UP:
         return "failed", "The model blows up on its own data."
     # Samples that were held out can lie close to the mean, where the rest do not.
@@ -50,7 +57,6 @@ def verdict(evidence: Evidence) -> tuple[str, str]:
         return "failed", "The model predicts no better than the mean."
     if blown_up:
         return "weak", "The model blows up on a few of its own trajectories."
-    bar = max(GOOD, min(GOOD_IN_NOISE, NEARLY_NOISE * noise))
     if error > bar and error < NEAR_NOISE * noise:
         return "weak", "The model follows the data, but their noise limits any forecast."
     if error > bar:
