@@ -16,8 +16,8 @@ from datamodules.readers.writing import check_output
 from lightning_modules.base import FieldModel
 from lightning_modules.fields.evaluator import FUNCTIONS, Evaluator
 from lightning_modules.fields.system import Model
-from lightning_modules.interface import Interface
-from lightning_modules.numpy_source import source
+from lightning_modules.using.interface import Interface
+from lightning_modules.using.numpy_source import source
 
 FORMATS = (".onnx", ".pt2", ".py")
 # onnxruntime has had float64 kernels for these forms far longer than for the usual ones.

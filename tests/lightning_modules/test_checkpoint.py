@@ -184,7 +184,7 @@ def test_a_fit_with_no_good_state_delivers_nothing(fault, refused, monkeypatch, 
         )
     plain = ("--config", "paper/mid", "--data.samples", 30, "--model.steps", 2, "--model.epochs", 2)
     message = refused("fit", *TINY, *plain, "--trainer.default_root_dir", tmp_path)
-    assert ("diverged" if fault == "weights" else "stay finite") in message
+    assert ("diverged" if fault == "weights" else "no model is delivered") in message
     assert not list(tmp_path.rglob("best.ckpt"))
     if fault == "weights":
         assert "NaN" in refused("test", "--ckpt_path", next(tmp_path.rglob("last.ckpt")))

@@ -86,12 +86,22 @@ def test_bad_options_for_a_dataframe_are_named(options, cause, duffing):
         fit(duffing(1, 0), **options)
 
 
+def test_a_fit_that_fails_warns_and_a_notebook_shows_its_verdict():
+    with pytest.warns(UserWarning, match="The fit has failed"):
+        model = fit(
+            np.arange(200), np.random.default_rng(0).normal(size=200), model=FNODE("linear")
+        )
+    assert "FNODE: failed" in model._repr_html_()
+    assert FNODE()._repr_html_() is None
+
+
 def test_one_curve_with_memory_at_whole_numbered_times():
     t = np.arange(60)
     model = fit(t, mittag_leffler(-0.3 * t**0.7, 0.7, 1.0).real, model=NeuralFDE(interval=False))
     assert float(model.alpha) == pytest.approx(0.7, abs=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The fit has failed")
 @pytest.mark.parametrize("allowed", [True, False])
 def test_the_refit_takes_second_order_steps_only_if_they_are_allowed(allowed, arrays, monkeypatch):
     calls = []

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -10,13 +10,13 @@ import sympy
 from lightning_modules.fields.expressions import Expr, state
 from lightning_modules.fields.naming import name_of
 from lightning_modules.fields.system import NAMED, Model
-from lightning_modules.interface import rates_of
+from lightning_modules.using.interface import rates_of
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
     **{name: getattr(sympy, name) for name in ("sin", "cos", "tan", "exp", "log", "sqrt", "tanh")},
     **{"div": operator.truediv, "abs": sympy.Abs, "sign": sympy.sign},
-    **{"min": sympy.Min, "max": sympy.Max},
+    **{"min": partial(sympy.Min, evaluate=False), "max": partial(sympy.Max, evaluate=False)},
 }
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd.functional import jacobian
 
 from datamodules.errors import require
-from lightning_modules.arguments import as_tensor
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.expressions import ZERO
 from lightning_modules.fields.system import Model
 from lightning_modules.flows.driving import lags
+from lightning_modules.using.arguments import as_tensor
 
 # How far from rest, in spreads per time constant, a state that was searched for may be.
 AT_REST = 1e-6

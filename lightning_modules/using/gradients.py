@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import jacobian
 
-from lightning_modules.arguments import Function
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.expressions import Expr, nodes, number
 from lightning_modules.fields.system import Model
 from lightning_modules.flows import caputo, driving
 from lightning_modules.flows.ordinary import PATIENT, OrdinaryFlow
+from lightning_modules.using.arguments import Function
 from solvers.controls import Control
 from solvers.fractional.refinement import solve_to_tolerance
 from solvers.tangent import Carried, Steps, converged

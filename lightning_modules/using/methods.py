@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_modules import arguments, simulation
 from lightning_modules.evaluation import Forecaster
 from lightning_modules.fields.naming import name_of
 from lightning_modules.fields.system import Model
-from lightning_modules.linearising import linearise
 from lightning_modules.reporting.equations import lines
+from lightning_modules.using.arguments import coefficients
+from lightning_modules.using.linearising import linearise
+from lightning_modules.using.simulating import Given, simulate
 
 
 class Usable(Forecaster):
@@ -50,13 +51,13 @@ class Usable(Forecaster):
             hold: Each sample of the controls lasts until the next, as a controller's does.
             return_state: Give all of the states too, which are NaN before a history's end.
         """
-        given = simulation.Given(y0, state, history, controls, parameters)
+        given = Given(y0, state, history, controls, parameters)
         model = self.fitted.where(degree=0) if hold else self.fitted
-        return simulation.simulate(model, t, given, return_state, self.structure.wraps, self.device)
+        return simulate(model, t, given, return_state, self.structure.wraps, self.device)
 
     def coefficients(self) -> dict[str, Any]:
         """Each parameter's value under its name in the report, and each network's weights."""
-        return arguments.coefficients(self.fitted)
+        return coefficients(self.fitted)
 
     def linearise(
         self, state: Any = None, controls: Any = None, *, t: float = 0.0, pade: int = 6
@@ -80,7 +81,7 @@ class Usable(Forecaster):
         States and controls are functions of the symbol t, and a network is an undefined function.
         With `symbols`, named parameters are symbols and not numbers.
         """
-        from lightning_modules.symbolic import equations  # SymPy is slow to import
+        from lightning_modules.using.symbolic import equations  # SymPy is slow to import
 
         return equations(self.fitted, symbols)
 

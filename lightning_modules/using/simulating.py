@@ -13,7 +13,6 @@ from torch import Tensor
 from datamodules.cleaning import cleaned
 from datamodules.errors import require
 from datamodules.trajectories import Names, Trajectories
-from lightning_modules.arguments import Function, as_controls, as_tensor, as_times, with_parameters
 from lightning_modules.fields import expressions
 from lightning_modules.fields.kernel import compiles
 from lightning_modules.fields.system import Model, System
@@ -21,8 +20,15 @@ from lightning_modules.fitting.forecast import forecast, latest_states
 from lightning_modules.fitting.gaps import within_history
 from lightning_modules.fitting.remembering import origins
 from lightning_modules.flows.ordinary import TIGHTEST
-from lightning_modules.gradients import Graph, joined
-from lightning_modules.interface import in_states
+from lightning_modules.using.arguments import (
+    Function,
+    as_controls,
+    as_tensor,
+    as_times,
+    with_parameters,
+)
+from lightning_modules.using.gradients import Graph, joined
+from lightning_modules.using.interface import in_states
 from solvers import SolverError
 from solvers.controls import Control
 

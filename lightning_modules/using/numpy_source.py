@@ -14,8 +14,8 @@ from datamodules.errors import require
 from lightning_modules.fields.expressions import Expr, nodes, operands, parameter
 from lightning_modules.fields.networks import Network
 from lightning_modules.fields.system import NAMED, Model
-from lightning_modules.interface import Interface
 from lightning_modules.reporting.equations import lines
+from lightning_modules.using.interface import Interface
 
 FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt", "tanh", "sign")}
 FUNCTIONS |= {"abs": "abs", "min": "minimum", "max": "maximum", "pow": "power"}
