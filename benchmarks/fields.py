@@ -105,6 +105,8 @@ def timed(*args: object, **options: object) -> tuple[FNODE, float, str]:
     model = fit(*args, **options)
     seconds = time.process_time() - begin
     system = model.fitted.system
+    import os
+    os.environ.get("STAGES") and print([(n,float(f"{e:.2g}"),k) for n,e,k in model.schedule.record])
     walls = [line.split(" (--")[0] for line in system.domain.lines(system.states)[:-1]]
     return model, seconds, "; ".join([model.equation, *walls])
 

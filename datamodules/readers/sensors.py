@@ -5,8 +5,10 @@ import re
 
 import numpy as np
 
+from datamodules import outliers
 from datamodules.readers.recording import Contents, Recording
 from datamodules.readers.request import Request
+from datamodules.series import Series
 from datamodules.trajectories import Names
 
 
@@ -20,7 +22,7 @@ class SensorRecording(Recording):
         self.path = table.path
         self.lengths = table.lengths
         self.times = table.times
-        fields = table.states.reshape(len(table.times), -1, count)
+        fields = _without_codes(table).reshape(len(table.times), -1, count)
         self.states = np.ascontiguousarray(fields[..., self._order].swapaxes(1, 2))
         self.controls = table.controls[:, None].repeat(count, 1)
         columns = table.names.states
@@ -39,6 +41,17 @@ class SensorRecording(Recording):
 
         bands = {suffix: columns(values) for suffix, values in extra.items()}
         return self._table.filled(columns(states), columns(replace), bands)
+
+
+def _without_codes(table: Recording) -> np.ndarray:
+    """Its states, with NaN for values such as −9999 that stand for none."""
+    states = table.states.copy()
+    runs = np.arange(len(table.lengths)).repeat(table.lengths)
+    for column in states.T:
+        (rows,) = np.nonzero(np.isfinite(column))
+        found = outliers.codes(Series(runs[rows], rows, table.times[rows], column[rows]))
+        column[np.isin(column, found)] = np.nan
+    return states
 
 
 def _stem(columns: tuple[str, ...]) -> str:

@@ -25,6 +25,7 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.discretised import CACHED_BLOCK
 from lightning_modules.flows.partial import PartialFlow, input_table, sampling_of
+from lightning_modules.thresholds import DENSE
 from solvers.spectral.space import Operator
 
 # Points in the table of samples.
@@ -41,6 +42,8 @@ LONGEST_MEASURED = 100
 ONE_STEP = 2
 # Samples with less roughness than this have no more noise than rounding gives.
 ROUNDED = 1e-9
+# An axis between walls with fewer points than this has sensors, and no grid.
+SENSORS = 12
 # All errors in a window share those of its start, so it is worth about this many samples.
 WINDOW_WORTH = 32
 
@@ -141,22 +144,35 @@ class PartialStudy(OrdinaryStudy):
         derivatives = sampling_of(self.domain, states.device).derivatives(states.movedim(-1, 2))
         return derivatives(Operator((0,) * self.axes)).movedim(2, -1)
 
+    @property
+    def has_sensors(self) -> bool:
+        """Whether an axis has too few points to tell derivatives, or noise."""
+        return any(not axis.periodic and len(axis.points) < SENSORS for axis in self.domain.grid)
+
     @cached_property
     def has_noise(self) -> bool:
         """Noise shows in space as well. Roughness in time alone comes from sparse sampling."""
+        rough = self.without_midpoints.roughness > ROUNDED
+        if not rough or self.has_sensors:
+            return rough and float(self.targets_of_samples.band.max()) < DENSE
         data = self.source.observed()
         first = data.states[evenly(len(data), 8), :1].double()
         lost = float((first - self._in_space(first)).square().mean().sqrt())
-        plain = self.without_midpoints
-        return plain.roughness > ROUNDED and lost > 0.2 * float(plain.targets().error.mean())
+        return lost > 0.2 * float(self.targets_of_samples.error.mean())
 
     @property
     def without_midpoints(self) -> Self:
         return replace(self, fill=None, doublings=0)
 
+    @property
+    def targets_of_samples(self) -> Targets:
+        return self.without_midpoints.targets()
+
     def make_validation(self) -> Trajectories:
-        """A few trajectories, smoothed if they are noisy."""
-        data = self.source.splits.validation
+        return self.runs_of(self.source.splits.validation)
+
+    def runs_of(self, data: Trajectories) -> Trajectories:
+        """A few of the trajectories, smoothed if they are noisy."""
         most = max(2, min(8, POINTS // math.prod(data.grid)))
         data = data.windows(SPAN, 1, most, (data.context - 1).clamp(min=0))
         data = replace(data, control=data.control.with_degree(self.structure.degree))

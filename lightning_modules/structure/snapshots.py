@@ -1,22 +1,24 @@
 """Improves a PDE by shooting: from each snapshot to the next, and then over longer windows."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
-from lightning_modules.fields.library import Library
+from lightning_modules.fields.expressions import Expr
 from lightning_modules.fields.system import Model
+from lightning_modules.fields.vocabulary import without_unused
 from lightning_modules.fitting import judge
-from lightning_modules.fitting.matching import features
 from lightning_modules.fitting.partial import ONE_STEP, SPAN, FieldFit, PartialStudy
-from lightning_modules.structure.terms import PRICES, Choices, reselected, with_subsets
+from lightning_modules.structure.field_terms import of_diffusion, of_formulas, of_slow_modes
+from lightning_modules.structure.terms import PRICES, reselected
 from lightning_modules.structure.walls import freed, settled
-from lightning_modules.thresholds import DENSE, NOISY, WHITE
+from lightning_modules.thresholds import DENSE, NOISY, TINY
 
-# Shares of the band in which terms are matched anew. Long waves move little between snapshots.
-SLOW_SHARES = (1 / 4, 1 / 8, 1 / 16)
-# The most candidates, times the values at a time in the windows, whose sensitivities are taken.
+# The most candidates, times the values at one time in the windows, whose sensitivities are taken.
 MOST_OFFERED = 2**18
 ITERATIONS = 8
+# Errors this white are noise, and what that does to the starts.
+NEARLY_WHITE = 0.95
 
 
 def far_apart(study: PartialStudy) -> bool:
@@ -26,57 +28,77 @@ def far_apart(study: PartialStudy) -> bool:
     return plain.roughness > NOISY and (quick or not study.has_noise)
 
 
-def by_shooting(study: PartialStudy, model: Model, whole: bool = False) -> FieldFit:
-    """With its walls' numbers and all but its networks fitted.
+def network_may_help(study: PartialStudy, model: Model) -> bool:
+    """It needs derivatives in space, and a misfit, which smoothed validation data always show."""
+    if study.has_sensors:
+        return False
+    return not (study.has_noise and _is_noise(study.shooting(model, SPAN, 0)))
 
-    A model of the library's terms may also change them, though not in the refit on `whole` data.
+
+def _is_noise(fit: FieldFit) -> bool:
+    return math.isfinite(fit.loss) and bool(fit.noise.whiteness > NEARLY_WHITE)
+
+
+def by_shooting(study: PartialStudy, model: Model, whole: bool = False) -> FieldFit:
+    """With its walls' numbers, and all but its networks, fitted.
+
+    Its terms may change too, though not in the refit on `whole` data.
     """
     select = study.options["field"] != "linear" and not (whole or model.networks)
     networks = {name: model.parameters[name] for name in model.networks}
     model = model.held(*(name for name in model.parameters.blocks if name not in networks))
-    lengths = [ONE_STEP] * far_apart(study)
+    # Between sensors a start is a guess, which only a longer window forgets.
+    lengths = [ONE_STEP] * (far_apart(study) and not study.has_sensors)
     lengths += [SPAN] * (study.has_noise or bool(study.domain.walls) or not lengths)
     for length in lengths:
         fit = study.shooting(freed(model), length, 0, whole)
         floor = study.options["threshold"] * fit.count
-        if select and length == ONE_STEP:
-            fit = _best_start(study, fit, floor)
-        fit = fit.minimised(ITERATIONS, tolerance=fit.precision, floor=floor / 1e4)
+        if select and fit.loss > floor and (length == ONE_STEP or study.has_sensors):
+            others = [*of_slow_modes(study, fit.model), *of_diffusion(study, fit.model)]
+            fit = _best([fit, *map(fit.of, others)], PRICES[1], floor)
+        fit = _minimised(fit, floor)
         if select:
-            fit = _reselected(study, fit, floor)
-        model = settled(fit.model)
+            fit = _with_other_terms(study, fit, floor, wider=length == lengths[-1])
+        model = settled(without_unused(fit.model))
     for name, block in networks.items():
         model = model.with_block(name, block)
     return fit.of(model)
 
 
-def _best_start(study: PartialStudy, fit: FieldFit, floor: float) -> FieldFit:
-    """Of the model and those that match ever longer waves."""
-    library = study.library
-    values = features(library.blank, library.candidates, study.source.device)
-    fits = [fit]
-    for share in SLOW_SHARES:
-        totals, rows = study.weak_form(values, share=share)
-        choices = [Choices(total, library.candidates, rows // 4) for total in totals]
-        for price in PRICES[:2]:
-            subsets = [each.simplest(price) for each in choices]
-            terms = with_subsets(library, library.candidates, subsets).terms
-            fits.append(fit.of(fit.model.with_terms(terms)))
-    return min(fits, key=lambda f: judge.criterion(f.loss, judge.cost(f.model), PRICES[1], floor))
+def _minimised(fit: FieldFit, floor: float) -> FieldFit:
+    return fit.minimised(ITERATIONS, tolerance=fit.precision, floor=floor / 1e4)
 
 
-def _reselected(study: PartialStudy, fit: FieldFit, floor: float) -> FieldFit:
+def _best(fits: Iterable[FieldFit], price: float, floor: float) -> FieldFit:
+    return min(fits, key=lambda fit: judge.criterion(fit.loss, judge.cost(fit.model), price, floor))
+
+
+def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: bool) -> FieldFit:
     """Terms may always be dropped. They are added where matching could not be trusted."""
-    doubtful = far_apart(study) or study.has_noise or max(study.domain.band) < min(study.domain.modes) / 2
-    wanting = doubtful and fit.loss > floor and not fit.noise.whiteness > WHITE
-    offered = _offered(study.library, fit) if wanting else ()
+    doubtful = far_apart(study) or study.has_noise or study.has_sensors
+    adds = doubtful and fit.loss > floor and not _is_noise(fit)
+    fit = _reselected(study, fit, _offered(study, fit) if adds else (), floor)
+    shaped = any(judge.functions_in(term.expr) for term in fit.model.system.terms)
+    if not wider or shaped or study.has_sensors or fit.mean <= TINY or _is_noise(fit):
+        return fit
+    formulas = [fit.of(model) for model in of_formulas(study, fit.model)]
+    if formulas:
+        price = judge.price(fit)
+        found = _minimised(_best(formulas, max(price, PRICES[2]), floor), floor)
+        if judge.prefers(found, fit, price, floor):
+            return _reselected(study, found, (), floor)
+    return fit
+
+
+def _reselected(
+    study: PartialStudy, fit: FieldFit, offered: tuple[Expr, ...], floor: float
+) -> FieldFit:
     found = reselected(fit, replace(study.library, candidates=offered), ITERATIONS, floor)
     assert isinstance(found, FieldFit)
     return found
 
 
-def _offered(library: Library, fit: FieldFit) -> tuple:
+def _offered(study: PartialStudy, fit: FieldFit) -> tuple[Expr, ...]:
     """The simplest candidates, as many as can be afforded."""
-    states = len(fit.model.system.states)
-    most = MOST_OFFERED // (states * math.prod(fit.residual.truth[:, 0].shape))
-    return tuple(sorted(library.candidates, key=judge.term_cost)[:most])
+    most = MOST_OFFERED // (len(fit.model.system.states) * fit.residual.truth[:, 0].size)
+    return tuple(sorted(study.library.candidates, key=judge.term_cost)[:most])

@@ -1,0 +1,95 @@
+"""Proposes a PDE's terms where those of plain matching simulate poorly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from lightning_modules.fields.expressions import slope
+from lightning_modules.fields.library import degree
+from lightning_modules.fields.system import Model, Term
+from lightning_modules.fields.vocabulary import Sum, vocabulary, with_sums
+from lightning_modules.fitting import judge
+from lightning_modules.fitting.matching import features
+from lightning_modules.fitting.partial import PartialStudy
+from lightning_modules.fitting.plausibility import extents
+from lightning_modules.fitting.regression import Regression
+from lightning_modules.flows.partial import sampling_of
+from lightning_modules.structure.sums import proposed_sums
+from lightning_modules.structure.terms import PRICES, Choices, with_subsets
+from lightning_modules.thresholds import ROUNDING, USUAL_DEGREE
+from solvers.spectral.space import Operator
+
+# Shares of the band in which terms are matched anew. Long waves move little between snapshots.
+SLOW_SHARES = (1 / 4, 1 / 8, 1 / 16)
+# The times that plain diffusion is given to cross the domain, as shares of a record.
+CROSSINGS = (0.1, 1.0, 10.0, 100.0)
+# The grid points, and the fewest snapshots, on which formulas are matched.
+MATCHED_POINTS = 2**12
+FEWEST_SNAPSHOTS = 8
+# Formulas are of so many states and controls at most, since their search grows with each.
+MOST_VARIABLES = 4
+
+
+def of_slow_modes(study: PartialStudy, model: Model) -> Iterator[Model]:
+    """The model with the terms that match ever longer waves."""
+    library = study.library
+    values = features(library.blank, library.candidates, study.source.device)
+    for share in SLOW_SHARES:
+        totals, rows = study.weak_form(values, share=share)
+        choices = [Choices(total, library.candidates, rows // 4) for total in totals]
+        for price in PRICES[:2]:
+            subsets = [each.simplest(price) for each in choices]
+            yield model.with_terms(with_subsets(library, library.candidates, subsets).terms)
+
+
+def of_diffusion(study: PartialStudy, model: Model) -> Iterator[Model]:
+    """Stable starts, for sensors that are too few to tell any derivative."""
+    grid = study.domain.grid
+    duration = float((study.observed().times[:, -1] - study.observed().times[:, 0]).max())
+    orders = [Operator(tuple(row)) for row in (2 * np.eye(len(grid), dtype=int)).tolist()]
+    for share in CROSSINGS if study.domain.order >= 2 else ():
+        yield model.with_terms(
+            {
+                Term(state, slope(state, operator)): axis.length**2 / (share * duration)
+                for state in range(len(model.system.states))
+                for axis, operator in zip(grid, orders, strict=True)
+            }
+        )
+
+
+def of_formulas(study: PartialStudy, model: Model) -> Iterator[Model]:
+    """The model with the sums that match best, of the library's terms and wider reactions."""
+    blank = study.library.blank
+    variables = {leaf: extent for leaf, extent in extents(study).items() if leaf.op != "slope"}
+    if len(variables) > MOST_VARIABLES:
+        return
+    samples = study.samples()
+    samples = samples.draw(max(MATCHED_POINTS, FEWEST_SNAPSHOTS * samples.group))
+    space = sampling_of(study.domain, torch.device("cpu"))
+    shape = (samples.groups, *study.observed().grid)
+    plain = [term for term in study.library.candidates if degree(term) <= USUAL_DEGREE]
+    found: list[list[Sum]] = []
+    for rate in range(len(blank.system.states)):
+        pointwise = Regression.of_matching(blank, samples, rate)
+
+        def tested(values: np.ndarray) -> np.ndarray:
+            return space.tested(torch.from_numpy(values).view(-1, *shape)).flatten(1).numpy()
+
+        target = tested(pointwise.target)[0]
+        weak = Regression(
+            pointwise.leaves, lambda v, weigh=pointwise.effect: tested(weigh(v)), target
+        )  # type: ignore[misc]
+        forms = vocabulary(plain, variables, str(rate))
+        found.append(proposed_sums(forms, weak, PRICES[2], ROUNDING * float(target @ target)))
+    seen = set()
+    for price in PRICES[:3]:
+        sums = {rate: _cheapest(each, price) for rate, each in enumerate(found)}
+        formula = with_sums(model, sums)
+        if formula.system.terms not in seen:
+            seen.add(formula.system.terms)
+            yield formula
+
+
+def _cheapest(sums: list[Sum], price: float) -> Sum:
+    return min(sums, key=lambda each: judge.criterion(each.loss, each.cost, price, 0))
