@@ -157,6 +157,7 @@ class FNODE(FirstOrderModel):
 
         # The gradients of a CUDA graph do not accumulate.
         graphed = self.trainer.accumulate_grad_batches == 1
+        epochs = options["epochs"] or (1 if study.has_terms else 12)
         adam = GradientStage(
             name="matching",
             objective=partial(fourier_node.adam_objective, graphed=graphed),
@@ -164,8 +165,7 @@ class FNODE(FirstOrderModel):
             wanted=needed,
             goal=goal,
             augmented=not options["second_order"],
-            **adam_options(options)
-            | {"epochs": options["epochs"] or (1 if study.has_terms else 12)},
+            **adam_options({**options, "epochs": epochs}),
         )
         second = SolveStage(
             name="second-order matching",

@@ -36,7 +36,7 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
         domain = (axes, *(tuple(spec[key]) for key in ("periods", "band", "modes")), spec["order"])
     known = {key: spec[key] for key in Structure._fields if key in spec}
     known |= {key: tuple(known[key]) for key in ("angles", "seen") if key in known}
-    structure = Structure(**known, domain=domain and Domain(*domain))
+    structure = Structure(**known, domain=Domain.restored(domain) if domain else None)
     schedule = checkpoint.get("callbacks", {}).get("Schedule", {})
     best = schedule.get("best_weights") or schedule.get("stage_weights")
     latest, best = (

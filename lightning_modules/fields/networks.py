@@ -16,7 +16,7 @@ from datamodules.errors import InputError
 from lightning_modules.fields.parameters import Block
 
 BUILT_IN = ("default", "linear", "mlp")
-ACTIVATIONS = {"tanh": torch.tanh, "silu": nn.functional.silu}
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"tanh": torch.tanh, "silu": nn.functional.silu}
 
 
 class Network(NamedTuple):

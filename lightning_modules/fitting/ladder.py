@@ -68,7 +68,7 @@ class _Windows:
 def ladder(
     data: Trajectories, model: Model, weights: Weights, shortest: int, most: int | None = None
 ) -> list[Rung]:
-    """From windows of `shortest` steps up to whole trajectories, on about `most` samples at most."""
+    """From windows of `shortest` steps up to whole trajectories, on up to about `most` samples."""
     rows, ends = torch.arange(len(data)), data.lengths - 1
     first = torch.zeros_like(rows)
     if most and int(data.lengths.sum()) > most:
@@ -81,9 +81,8 @@ def ladder(
         length = longest if 2 * length >= longest else length
         counts = (-(-(ends - first) // length)).clamp(min=1)
         span = torch.repeat_interleave(counts)
-        begins = first[span] + length * (
-            torch.arange(len(span)) - (counts.cumsum(0) - counts)[span]
-        )
+        place = torch.arange(len(span)) - (counts.cumsum(0) - counts)[span]
+        begins = first[span] + length * place
         last = (begins + length).minimum(ends[span])
         kept = seen[rows[span], last + 1] > seen[rows[span], begins]
         below = rungs[-1] if rungs else None

@@ -83,8 +83,10 @@ class WrittenStudy(Study):
         """A residual that needs no simulation, where the data give one."""
         return None
 
-    def inputs_along(self, fit: Fit) -> Tensor:
-        """A table of the model's inputs at the samples."""
+    def inputs_along(self, fit: Fit | None) -> Tensor:
+        """A table of the model's inputs at the samples. A field's need no simulation."""
+        if fit is None or fit.model.system.domain:
+            return self.library.probe
         flow = fit.residual.flow
         states = flow.solve(fit.model, fit.starts)
         table = np.concatenate([states, driving.drive(fit.model, flow)], -1)
@@ -100,7 +102,7 @@ class WrittenStudy(Study):
         fit, level = climbed(rungs, improve(rungs[0](model.held(), None)), improve)
         return tuned(fit.of(model)), level
 
-    def whole_fit(self, model: Model) -> Fit:
+    def whole_fit(self, model: Model) -> Fit | None:
         return self.remembered(("whole fit", model), lambda: self.settled(model, True)[0])
 
 
@@ -169,11 +171,8 @@ class WrittenPartial(WrittenStudy, PartialStudy):
         require(not self.options["per_trajectory"], "--model.per_trajectory is not for fields")
         return [_matching(self, whole)]
 
-    def inputs_along(self, fit: Fit) -> Tensor:
-        return self.library.probe
-
     def settled(self, model: Model, whole: bool, most: int | None = None) -> tuple[Fit, int]:
         return self.rungs(whole)[0](model, None), 0
 
-    def whole_fit(self, model: Model) -> Fit:
+    def whole_fit(self, model: Model) -> Fit | None:
         return PartialStudy.whole_fit(self, model)

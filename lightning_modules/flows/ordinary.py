@@ -100,7 +100,7 @@ class OrdinaryFlow:
             course = course._replace(sources=sources, lags=driving.lags(model))
         if system.jumps:
             doses = [leaf.value for leaf in nodes(system.increments()) if leaf.op == "control"]
-            course = course._replace(dosed=self.controls()[..., doses].any(-1))
+            course = course._replace(dosed=np.asarray(self.controls()[..., doses].any(-1)))
         return roll_out(kernel.program(model), course, starts, free)
 
     def _by_torch(self, model: Model, starts: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,7 +19,7 @@ LOOSE, TIGHT = 2.5, 0.7
 
 
 class Sizes(NamedTuple):
-    """Of the measured inputs and outputs, and the shortest and longest time that samples resolve."""
+    """Of the measured inputs and outputs, and the shortest and longest time that is resolved."""
 
     known: Mapping[Expr, float]
     outputs: np.ndarray

@@ -19,7 +19,7 @@ from lightning_modules.fitting.simulation import Simulation, tuned
 from lightning_modules.structure.decades import Decades
 from lightning_modules.thresholds import HOPELESS, TINY, WHITE
 
-# In a round: the guesses that are drawn for each parameter, and those of them that are followed downhill.
+# In a round: the guesses that are drawn for each parameter, and those that are followed in all.
 DRAWN, FOLLOWED = 8, 6
 # The search ends once so many guesses have led to the best optimum, if that leaves only noise.
 AGREEING = 3
@@ -99,7 +99,7 @@ class Search:
         return replace(found, model=natural)
 
     def _improved(self, fit: Fit) -> Fit:
-        """Signs may change, but not while short windows' hidden starts leave parameters adrift."""
+        """Signs may change, but not while hidden starts of short windows leave parameters free."""
         fit = self._by_decades(fit)
         if self.model.system.hides_states and len(fit.starts) > self._longest_windows:
             return fit
@@ -112,7 +112,7 @@ class Search:
     def _guesses(self, rung: Rung, turn: int) -> list[Fit]:
         """The best that were drawn, and two that were just drawn, since the best may be too timid."""
         random, named = np.random.default_rng([self.seed, turn]), self.model.parameters[NAMED]
-        draws = self.decades.draw(random, DRAWN * (2 + len(named.low)), widened=0.3 + 0.1 * turn)
+        draws = self.decades.draw(random, DRAWN * (2 + len(named.low)), 0.3 + 0.1 * turn)
         draws[0] = draws[0] if turn else self.decades.middle
         blank, fits = rung(self.model, None), []
         untold = blank.starts == self.model.system.centre[: blank.starts.shape[1]]
@@ -210,7 +210,8 @@ class Search:
 
 
 def _near(first: Optimum, second: Optimum) -> bool:
-    return np.allclose(*(k.fit.model.parameters[NAMED].values for k in (first, second)), 0.1, 0)
+    one, other = (each.fit.model.parameters[NAMED].values for each in (first, second))
+    return np.allclose(one, other, rtol=0.1, atol=0)
 
 
 def _inside(values: np.ndarray, block: Block, random: np.random.Generator) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 
 from datamodules.errors import require
 from lightning_modules.fields.evaluator import Evaluator
-from lightning_modules.fields.expressions import TIME, ZERO, call, delayed, parameter
+from lightning_modules.fields.expressions import TIME, ZERO, Expr, call, delayed, parameter
 from lightning_modules.fields.library import Scaling
 from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
@@ -48,7 +48,8 @@ def _sizes(study: WrittenStudy) -> Sizes:
 
 def _with_past(study: WrittenStudy, model: Model) -> Model:
     """A delayed control may have been held before the record, or switched on with it."""
-    data, changes = study.observed(), {}
+    data = study.observed()
+    changes: dict[Expr, Expr] = {}
     first = data.control(data.times[:, :1])
     for index, (control, lag) in enumerate(model.system.delays):
         if first[..., control].any():
