@@ -101,7 +101,7 @@ class OrdinaryData(GeneratedData):
             for index, data in enumerate(parts):
                 gone = torch.rand(data.states.shape, generator=generator) < self.missing
                 parts[index] = replace(data, states=data.states.masked_fill(gone, math.nan))
-        return Splits(*parts)
+        return Splits(parts[0], parts[1])
 
     def test_sets(self) -> list[Trajectories]:
         return [self.part(self._clean, 2)]

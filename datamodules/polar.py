@@ -96,7 +96,8 @@ class PolarMotionData(TrajectoryData):
 
     def make_splits(self) -> Splits:
         train, validation = self.starts(0), self.starts(1)
-        return Splits(*map(self._forecasts, (train, validation, torch.cat([train, validation]))))
+        whole = self._forecasts(torch.cat([train, validation]))
+        return Splits(self._forecasts(train), self._forecasts(validation), whole)
 
     def test_sets(self) -> list[Trajectories]:
         return [self._forecasts(self.starts(2))]

@@ -16,6 +16,7 @@ from lightning_modules.stages.latent import last_latent_stages, latent_stages
 from lightning_modules.stages.shooting import shooting_stage
 from lightning_modules.stages.snapshots import snapshot_stage
 from lightning_modules.structure.shooting import leaves_misfit
+from lightning_modules.structure.snapshots import network_may_help
 from lightning_modules.thresholds import (
     FEWEST_FOR_NETWORK,
     NETWORK_SLACK,
@@ -144,7 +145,9 @@ class FNODE(FirstOrderModel):
             wrong = now.best_score.error > goal and now.best_score.whiteness < WHITE
             if not (wrong and _room_for_network(now)):
                 return False
-            return bool(study.structure.domain) or leaves_misfit(now.study, now.best)
+            if isinstance(study, PartialStudy):
+                return network_may_help(study, now.best)
+            return leaves_misfit(now.study, now.best)
 
         def unfinished(now: Standing) -> bool:
             ours = _on_library(now.study, now.model) and _on_library(now.study, now.best)

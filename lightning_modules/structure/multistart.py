@@ -110,7 +110,7 @@ class Search:
         return len(self.rungs[-1](self.model, None).starts)
 
     def _guesses(self, rung: Rung, turn: int) -> list[Fit]:
-        """The best that were drawn, and two that were just drawn, since the best may be too timid."""
+        """The best that were drawn, and any two, since the best may be too timid."""
         random, named = np.random.default_rng([self.seed, turn]), self.model.parameters[NAMED]
         draws = self.decades.draw(random, DRAWN * (2 + len(named.low)), 0.3 + 0.1 * turn)
         draws[0] = draws[0] if turn else self.decades.middle

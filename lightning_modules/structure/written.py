@@ -130,7 +130,10 @@ def _learnt(study: WrittenStudy, fit: Fit) -> Fit:
     for attempt in range(len(STEEPNESS)):
         model = _with_networks(study, fit, attempt)
         tries.append(Optimum(*climbed(rungs, improve(rungs[0](model, None)), improve)))
-    return min(tries, key=lambda optimum: optimum.rank).fit
+    best = min(tries, key=lambda optimum: optimum.rank)
+    line = downhill(rungs[best.level](fit.model, None))
+    # A line stays unless the network gains as much as a bend's place and size would have to.
+    return best.fit if best.fit.loss < line.loss * math.exp(-2 * judge.price(line)) else line
 
 
 def _varied(study: WrittenStudy, fit: Fit) -> Fit:
@@ -173,10 +176,10 @@ def for_training(model: Model) -> Model:
 
 def fitted(study: WrittenStudy) -> tuple[Model, float]:
     fit = _interpolated(study, optima(study)[0])
-    if study.written.unknowns:
-        fit = _learnt(study, fit)
     if study.options["per_trajectory"]:
         fit = _varied(study, fit)
+    if study.written.unknowns:
+        fit = _learnt(study, fit)
     return _for_forecasts(study, fit), fit.mean
 
 
