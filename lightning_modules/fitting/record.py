@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from datamodules.events import eventful, events
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.library import Scaling
 from lightning_modules.fields.system import Model
@@ -73,7 +74,7 @@ class Record:
     @cached_property
     def windows(self) -> Trajectories:
         """Without controls, they end where validation does: chaos allows no longer ones."""
-        data, stride = self.study.observed(self.whole), self.stride
+        data, stride = self.study.observed(self.whole, saturated=True), self.stride
         length = LONGEST if data.names.controls else max(2, self.study.structure.window // stride)
         if self.wide:
             length *= stride
@@ -82,8 +83,11 @@ class Record:
         length = min(length, data.times.shape[1])
         most = -(-(MOST_SAMPLES if self.wide else SEARCHED) // length)
         first = (data.times < data.times[:, :1] + self.skip).sum(1).minimum(data.lengths // 2)
-        windows = data.windows(length, 1, most, first)
-        return windows.take(windows.mask.flatten(1).any(1).nonzero()[:, 0])
+        windows = data.windows(length, 1, data.times.numel(), first)
+        windows = windows.take(windows.mask.flatten(1).any(1).nonzero()[:, 0])
+        if len(windows) <= most:
+            return windows
+        return windows.take(eventful(events(windows).flatten(1).any(1), most))
 
     @cached_property
     def truth(self) -> np.ndarray:
@@ -92,9 +96,7 @@ class Record:
     @cached_property
     def controls(self) -> np.ndarray:
         """At each sample of the windows, as (samples, controls)."""
-        windows = self.windows
-        inside = windows.index < windows.lengths[:, None]
-        return windows.control(windows.times)[inside].numpy()
+        return _controls(self.windows)
 
     @cached_property
     def control_scaling(self) -> Scaling:
@@ -108,9 +110,7 @@ class Record:
     @cached_property
     def doses(self) -> np.ndarray:
         """Which controls are doses."""
-        given = self.controls != 0
-        lone = ~(given[1:] & given[:-1]).any(0)
-        return lone & given.any(0) & (given.mean(0) <= DOSED) & self.dosing
+        return _dosed(self.controls) & self.dosing
 
     @cached_property
     def _steps(self) -> np.ndarray:
@@ -165,6 +165,15 @@ class Record:
         return replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
 
 
+def _controls(data: Trajectories) -> np.ndarray:
+    return data.control.with_degree(0)(data.times)[data.index < data.lengths[:, None]].numpy()
+
+
+def _dosed(controls: np.ndarray) -> np.ndarray:
+    given = controls != 0
+    return ~(given[1:] & given[:-1]).any(0) & given.any(0) & (given.mean(0) <= DOSED)
+
+
 def _stride(data: Trajectories) -> int:
     """The most samples to pass over, so that a line through the neighbours still finds each."""
     states = data.states.double().numpy()
@@ -174,6 +183,8 @@ def _stride(data: Trajectories) -> int:
         misses = (states[:, 2 * k :] + states[:, : -2 * k]) / 2 - states[:, k:-k]
         return np.nansum(misses**2, (0, 1)) / np.isfinite(misses).sum((0, 1)).clip(min=1)
 
+    if most < 2 or _dosed(_controls(data)).any():
+        return 1
     stride = 1
     smooth = BEND**2 * np.nanvar(states, (0, 1))
     while 2 * stride <= most and (bend(2 * stride) < smooth + np.fmin(bend(1), smooth)).all():

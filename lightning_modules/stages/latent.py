@@ -35,9 +35,11 @@ def _linear_wanted(now: Standing) -> bool:
     study, error = now.study, now.best_score.error
     if error <= TINY:
         return False
+    if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
+        return True
     names = study.observed().names
     far = FAR if names.controls or len(names.states) == 1 else FAR_UNFORCED
-    return bool(study.structure.hidden) or measured_linear(study).error < far * error
+    return measured_linear(study).error < far * error
 
 
 def _nonlinear_wanted(now: Standing) -> bool:
@@ -45,19 +47,33 @@ def _nonlinear_wanted(now: Standing) -> bool:
     if not _linear_wanted(now) or now.best_score.whiteness > 1:
         return False
     study, linear = now.study, latent.linear(now.study)
-    if is_noise(linear.fit) or linear.error > FAR * now.best_score.error:
+    if is_noise(linear.fit):
         return False
-    needed = linear.error < STRUCTURE_EARNS * measured_linear(study).error or now.winner in _NAMES
-    return bool(study.structure.hidden) or needed or may_hide(study)
+    if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
+        return True
+    return linear.error < STRUCTURE_EARNS * measured_linear(study).error or may_hide(study)
+
+
+def _polynomial(now: Standing) -> bool:
+    """Whether the library's terms have explained most of what a linear model leaves."""
+    return now.winner not in _NAMES and latent.linear(now.study).error > FAR * now.best_score.error
+
+
+def _statics_wanted(now: Standing) -> bool:
+    return _nonlinear_wanted(now) and not _polynomial(now)
 
 
 def _misfit(now: Standing) -> bool:
-    return _nonlinear_wanted(now) and not is_noise(latent.statics(now.study).fit)
+    return _statics_wanted(now) and not is_noise(latent.statics(now.study).fit)
 
 
 def _network_wanted(now: Standing) -> bool:
     misfit = _misfit(now) and now.best_score.whiteness < WHITE
     return misfit and not has_form(latent.terms(now.study), latent.statics(now.study))
+
+
+def _terms(now: Standing) -> Judged:
+    return latent.plain_terms(now.study) if _polynomial(now) else latent.terms(now.study)
 
 
 def _network(now: Standing) -> Judged:
@@ -69,6 +85,8 @@ def _network(now: Standing) -> Judged:
 
 def _terms_wanted(now: Standing) -> bool:
     """Terms are picked on the held-out data, so beside a network their training error counts too."""
+    if _nonlinear_wanted(now) and _polynomial(now):
+        return True
     if not _misfit(now) or (terms := latent.terms(now.study)) is latent.statics(now.study):
         return False
     expected = max(terms.error, OVERFIT * terms.fit.mean)
@@ -77,9 +95,9 @@ def _terms_wanted(now: Standing) -> bool:
 
 PROPOSERS = (
     Proposer("latent linear model", lambda now: latent.linear(now.study), _linear_wanted),
-    Proposer("static functions", lambda now: latent.statics(now.study), _nonlinear_wanted),
+    Proposer("static functions", lambda now: latent.statics(now.study), _statics_wanted),
     Proposer("latent network", _network, _network_wanted),
-    Proposer("latent terms", lambda now: latent.terms(now.study), _terms_wanted),
+    Proposer("latent terms", _terms, _terms_wanted),
 )
 
 
@@ -100,7 +118,7 @@ def _replaces(found: Judged, now: Standing, share: float) -> bool:
 def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, since it would keep the network from running."""
     found = _offer(proposer, now)
-    first = now.study.has_network and now.winner not in _NAMES
+    first = not (now.study.structure.hidden or now.winner in _NAMES)
     held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean

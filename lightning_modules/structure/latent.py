@@ -44,26 +44,35 @@ def statics(study: Study) -> Judged:
 
 
 @once
-def _bases(study: Study) -> list[Judged]:
-    """The best model without nonlinear rates, and a linear one of low order."""
-    record, best, ladders, chains = latent_linear(study)
-    bases = [better(statics(study), best, record)]
-    if not ladders:
-        return bases
-    if bases[0] is best and [each.chain.order for each in chains] == [PLAIN_ORDER]:
-        bases = []
-    plain = []
+def _plain(study: Study) -> Judged:
+    """A linear model of low order."""
+    record, best, ladders, _ = latent_linear(study)
+    chains = []
     for place, rungs in enumerate(ladders):
         part, rung = record.only(place), rungs[min(PLAIN_ORDER, len(rungs)) - 1]
-        plain.append(orders.uncentred(orders.settled(rung, part), part))
-    return [*bases, judged(joined(plain, record), record)]
+        chains.append(orders.uncentred(orders.settled(rung, part), part))
+    return judged(joined(chains, record), record) if chains else best
+
+
+def _bases(study: Study) -> list[Judged]:
+    """The plain model, and the best one without nonlinear rates if that is another."""
+    record, best, _, chains = latent_linear(study)
+    richest = better(statics(study), best, record)
+    same = richest is best and [each.chain.order for each in chains] in ([], [PLAIN_ORDER])
+    return [_plain(study)] if same else [_plain(study), richest]
+
+
+@once
+def plain_terms(study: Study) -> Judged:
+    return couplings.with_terms(_plain(study), latent_linear(study).record)
 
 
 @once
 def terms(study: Study) -> Judged:
-    record = latent_linear(study).record
-    first, *others = (couplings.with_terms(base, record) for base in _bases(study))
-    return better(others[0], first, record) if others else first
+    record, best = latent_linear(study).record, plain_terms(study)
+    for base in _bases(study)[1:]:
+        best = better(couplings.with_terms(base, record), best, record)
+    return best
 
 
 @once
