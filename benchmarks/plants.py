@@ -128,7 +128,8 @@ def friction(count: int = 25_000) -> Plant:
         force *= size / force.std()
         x = v = 0.0
         step, positions = 1e-3 / FINER, []
-        for push in (force / MASS["mass"] + MASS["bias"]).tolist():
+        between = (force + np.roll(force, -1)) / 2
+        for push in (between / MASS["mass"] + MASS["bias"]).tolist():
             positions.append(x)
             half = v + step / 2 * (
                 push - MASS["viscous"] * v - MASS["dry"] * np.tanh(v / MASS["slip"])

@@ -84,10 +84,13 @@ class Record:
         most = -(-(MOST_SAMPLES if self.wide else SEARCHED) // length)
         first = (data.times < data.times[:, :1] + self.skip).sum(1).minimum(data.lengths // 2)
         windows = data.windows(length, 1, data.times.numel(), first)
-        windows = windows.take(windows.mask.flatten(1).any(1).nonzero()[:, 0])
-        if len(windows) <= most:
-            return windows
-        return windows.take(eventful(events(windows).flatten(1).any(1), most))
+        # Nothing tells a start that lies in a gap, or that has next to no samples after it.
+        seen = windows.mask.any(-1)
+        rows = torch.nonzero(4 * seen.sum(1) >= seen.sum(1).median().clamp(min=1))[:, 0]
+        if len(rows) > most:
+            rows = rows[eventful(events(windows).flatten(1).any(1)[rows], most)]
+        ends = (seen[rows] * (windows.index + 1)).amax(1)
+        return windows.cut(rows, seen[rows].int().argmax(1), ends)
 
     @cached_property
     def truth(self) -> np.ndarray:

@@ -151,7 +151,7 @@ def _grown(chain: Chain, record: Record) -> Iterator[Chain]:
     for pole in further_poles(record):
         yield chain.with_poles([*chain.poles, pole])
     if longest := max(chain.having(LAGS).values(), default=0):
-        part = max(record.finest, min(longest, 1 / max(map(abs, chain.poles))) / 2)
+        part = max(record.finest, 0.5 / max(1 / longest, *map(abs, chain.poles)))
         shorter = {key: max(0.0, lag - part) for key, lag in chain.having(LAGS).items()}
         yield chain.changed(shorter).with_poles([*chain.poles, complex(-1 / part)])
 
