@@ -1,20 +1,18 @@
-"""`solvers.fdeint` beside FDEint and pycaputo.
+"""`solvers.fdeint` beside FDEint.
 
-python benchmarks/solver.py [speed] [precision] [chaos] [long] [--plot work-precision.png]
+python benchmarks/solver.py [speed] [chaos] [long]
 """
 
 import argparse
-import math
 import resource
 import statistics
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -88,99 +86,6 @@ def speed() -> None:
             print(f"| {', '.join(map(str, size))} | {use} | {1e3 * peer:.0f} | {cells} |")
 
 
-def _pycaputo(name: str, alpha: float, end: float, steps: int, power: float) -> tuple:
-    from pycaputo.controller import GivenStepController
-    from pycaputo.derivatives import CaputoDerivative
-    from pycaputo.events import StepCompleted
-    from pycaputo.fode import caputo
-    from pycaputo.stepping import evolve
-
-    timesteps = np.diff(end * np.linspace(0, 1, steps + 1) ** power)
-    control = GivenStepController(tstart=0.0, tfinal=end, nsteps=steps, timesteps=timesteps)
-    extra = {
-        "Trapezoidal": {"source_jac": lambda t, y: -np.ones(1)},
-        "PECE": {"corrector_iterations": 1},
-        "ModifiedPECE": {"corrector_iterations": 1},
-    }
-    stepper = getattr(caputo, name)(
-        ds=(CaputoDerivative(alpha),),
-        control=control,
-        source=lambda t, y: -y,
-        y0=(np.ones(1),),
-        **extra.get(name, {}),
-    )
-    events = [e for e in evolve(stepper, dtinit=timesteps[0]) if isinstance(e, StepCompleted)]
-    return np.array([event.t for event in events]), np.array([event.y[0] for event in events])
-
-
-def _ours(t: Tensor, alpha: float, **options: object) -> tuple:
-    y = fdeint(lambda t, y: -y, torch.ones(1, dtype=torch.float64), t, alpha, **options)
-    return t.numpy(), y[:, 0].numpy()
-
-
-def _ladders(alpha: float, end: float) -> Iterator[tuple[str, list[Callable]]]:
-    """Each method's runs, from rough to fine."""
-    counts = [round(16 * 2 ** (k / 2)) for k in range(18)]
-    for power in (2, 3, 4):
-        for name in ("Trapezoidal", "PECE", "ModifiedPECE", "ExplicitTrapezoidal"):
-            yield (
-                f"pycaputo {name}",
-                [partial(_pycaputo, name, alpha, end, n, power) for n in counts],
-            )
-        meshes = [end * torch.linspace(0, 1, n + 1, dtype=torch.float64) ** power for n in counts]
-        yield "fdeint, given mesh", [partial(_ours, t, alpha, mesh="given") for t in meshes]
-    t = end * torch.linspace(0, 1, 33, dtype=torch.float64) ** 3
-    yield "fdeint, tol", [partial(_ours, t, alpha, tol=10 ** (-k / 4)) for k in range(12, 31)]
-
-
-def precision(plot: str | None, alpha: float = 0.6, end: float = 10.0) -> None:
-    """D^α y = −y: the time to reach a largest error, with each method's best grading."""
-    from pymittagleffler import mittag_leffler
-
-    curves: dict[str, list[tuple[float, float]]] = {}
-    for name, runs in _ladders(alpha, end):
-        for run in runs:
-            t, y = run()
-            error = float(np.abs(y - mittag_leffler(-(t**alpha), alpha, 1.0).real).max())
-            seconds = math.inf
-            for _ in range(5):
-                begin = time.perf_counter()
-                run()
-                seconds = min(seconds, time.perf_counter() - begin)
-                if seconds > 0.1:
-                    break
-            curves.setdefault(name, []).append((error, seconds))
-            if error < 5e-8 or seconds > 1.5:
-                break
-
-    def best(prefix: str, error: float) -> tuple[float, str]:
-        named = [(name, curve) for name, curve in curves.items() if name.startswith(prefix)]
-        return min((s, name) for name, curve in named for e, s in curve if e <= error)
-
-    print("| Error | Best of pycaputo, ms | given mesh, ms | × | `tol`, ms | × |")
-    print("|---|---|---|---|---|---|")
-    for error in (1e-4, 1e-6, 1e-7):
-        peer, name = best("pycaputo", error)
-        ours = [best(f"fdeint, {kind}", error)[0] for kind in ("given", "tol")]
-        cells = " | ".join(f"{1e3 * own:.1f} | {peer / own:.1f}" for own in ours)
-        print(f"| {error:g} | {1e3 * peer:.1f} ({name.split()[1]}) | {cells} |")
-    if plot:
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(6, 4), layout="constrained")
-        axes = figure.subplots()
-        for name, curve in curves.items():
-            front = [p for p in sorted(curve) if p[0] < 1e-2 and p[1] <= best(name, p[0])[0]]
-            axes.loglog(*zip(*front, strict=True), "o-", markersize=3, label=name)
-        axes.set(
-            xlabel="largest error",
-            ylabel="seconds",
-            title=f"$D^{{{alpha}}} y = -y$ on [0, {end:g}]",
-        )
-        axes.legend(fontsize="small")
-        figure.savefig(plot, dpi=100)
-
-
 def chaos() -> None:
     from FDEint import FDEint
 
@@ -231,20 +136,14 @@ def long() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["long", "speed", "precision", "chaos"])
-    parser.add_argument("--plot")
+    parser.add_argument("tables", nargs="*", default=["long", "speed", "chaos"])
     parser.add_argument("--one", nargs=2, type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     if args.one:
         long_solve(*args.one)
         return
-    tables = {
-        "speed": speed,
-        "precision": partial(precision, args.plot),
-        "chaos": chaos,
-        "long": long,
-    }
+    tables = {"speed": speed, "chaos": chaos, "long": long}
     for name in args.tables:
         tables[name]()
         print(flush=True)

@@ -8,11 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from solvers.fractional.adaptation import stages_for
+from solvers.fractional.choice import meet_tolerance
 from solvers.fractional.memory import STAGES, Method
-from solvers.fractional.mesh import evened, interpolate
+from solvers.fractional.mesh import evened
 from solvers.fractional.problem import Guess, Problem
 from solvers.fractional.rate import MappedRate, UserFunc
-from solvers.fractional.refinement import solve_to_tolerance
+
+METHODS = ("auto", "collocation", *STAGES)
 
 
 @dataclass
@@ -28,7 +31,7 @@ def fdeint(
     t: Tensor | Sequence[float],
     alpha: Tensor | float | Sequence[float],
     *,
-    method: Method = "trapezoid",
+    method: Literal["auto", "collocation"] | Method = "auto",
     mesh: Literal["graded", "given"] = "graded",
     step_size: float | None = None,
     tol: float = 1e-5,
@@ -45,9 +48,11 @@ def fdeint(
         y0: The initial state, float32 or float64. It sets the result's dtype and device.
         t: Increasing output times. The memory starts at the first.
         alpha: The order, in (0, 2): one number, or any shape that broadcasts to `y0`.
-        method: "trapezoid" iterates the corrector to convergence. "pece" applies it once.
+        method: "collocation" is of a high order, which `tol` sets. "trapezoid" is of the second,
+            and iterates its corrector to convergence. "pece" applies the corrector once. "auto"
+            is collocation on the graded mesh where that is faster, and the trapezoid elsewhere.
         mesh: "graded" refines a mesh until `tol` is met. "given" steps on `t` itself.
-        step_size: Take even steps of this length instead, and interpolate linearly to `t`.
+        step_size: Take even steps of this length instead, and interpolate to `t`.
         tol: The error allowed on the graded mesh, relative to each state's largest value.
         batch_dims: The number of leading axes of `y0` that hold independent samples.
         slope: y′ at `t[0]`, needed where α > 1.
@@ -68,27 +73,27 @@ def fdeint(
     order = _order(alpha, y0, slope)
     if len(times) == 1 or y0.numel() == 0:
         return y0.expand(len(times), *y0.shape).clone()
+    adaptive = step_size is None and mesh == "graded"
+    collocate = method == "collocation" or (method == "auto" and adaptive)
     problem = Problem(
         MappedRate(func, y0, times[0].to(given_dtype)),
         y0.reshape(shape),
         order.reshape(()) if order.numel() == 1 else order.expand(y0.shape).reshape(shape),
-        method,
+        "pece" if method == "pece" else "trapezoid",
         float(times[0]),
         None if slope is None else _like(y0, slope, "slope").expand(y0.shape).reshape(shape),
+        stages_for(tol, y0.dtype) if collocate else 0,
     )
     rounding = 2 * torch.finfo(given_dtype).eps * float(times.abs().max())
     times = times - times[0]
     guess = warm_start.guess if warm_start else None
-    if step_size is None and mesh == "graded":
-        solution = solve_to_tolerance(problem, times, tol, max_steps, guess)
-        states = solution.states[torch.searchsorted(solution.mesh, times)]
+    if adaptive:
+        solution, states = meet_tolerance(problem, times, tol, max_steps, guess, method == "auto")
     else:
         nodes = times if step_size is None else _stepped(times, step_size, max_steps)
         even = evened(nodes, rounding)
         solution = problem.solve(nodes if even is None else even, guess, even is not None)
-        states = solution.states
-        if step_size is not None:
-            states = interpolate(solution.mesh, states, times)
+        states = solution.at(times) if step_size else solution.states[:: problem.collocation or 1]
     if warm_start is not None:
         warm_start.guess = Guess.of(solution)
     return states.to(y0.dtype).reshape(len(times), *y0.shape)
@@ -101,8 +106,8 @@ def _check_options(
         raise TypeError("y0 must be a float32 or float64 tensor")
     if not bool(y0.isfinite().all()):
         raise ValueError("y0 must be finite")
-    if method not in STAGES:
-        raise ValueError(f"method must be 'trapezoid' or 'pece', not {method!r}")
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {METHODS}, not {method!r}")
     if mesh not in ("graded", "given"):
         raise ValueError(f"mesh must be 'graded' or 'given', not {mesh!r}")
     if step_size is not None and (mesh == "given" or not step_size > 0):

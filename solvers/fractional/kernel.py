@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Nodes that stand for every rate below 1 / span. They interpolate exp(−st) there to 5e-13.
 SLOW_MODES = 10
+# Im f(α + iε) / ε is the derivative in α, free of cancellation however small ε is.
+COMPLEX_STEP = 1e-30
 
 
 class Intervals:
@@ -71,14 +73,13 @@ class Exponentials:
 
     def coefficients(self, alpha: Tensor, derivative: bool = False) -> Tensor:
         """c_k along the last axis, which has length one in `alpha`."""
-        nudge = 1e-30  # the complex step: it gives the derivative, and the limit at α = 1
-        gap = 1 - alpha - nudge * 1j
+        gap = 1 - alpha - COMPLEX_STEP * 1j  # which also gives the limit at α = 1
         size = torch.sin(math.pi * gap) * (-math.log(self._span) * gap).exp()
         size = size * (self._spacing / math.pi)
         powers = torch.arange(SLOW_MODES, device=alpha.device)
         moments = size / -torch.expm1(-self._spacing * (gap + powers))
         both = torch.cat([moments, size * (gap * self._log_fast).exp()], -1)
-        both = both.imag / nudge if derivative else both.real
+        both = both.imag / COMPLEX_STEP if derivative else both.real
         vandermonde = _slow_nodes()[1].to(alpha.device)
         slow = torch.linalg.solve(vandermonde, both[..., :SLOW_MODES, None])[..., 0]
         return torch.cat([slow, both[..., SLOW_MODES:]], -1)

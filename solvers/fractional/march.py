@@ -26,6 +26,8 @@ FEWEST_POINTS = 768
 QUICK = 4
 # The most states for which Newton's method beats ever shorter fixed-point windows.
 SMALL_JACOBIAN = 16
+# The most stages × states that are solved together: their matrix then takes 130 MB.
+LARGEST_SYSTEM = 4096
 # Iterations allowed for a window, and for a single step, which has nothing to fall back on.
 ITERATIONS = 12
 LAST_RESORT_ITERATIONS = 60
@@ -148,6 +150,8 @@ class March:
         return min(steps, max(steps // 2, self._steps(FEWEST_POINTS)))
 
     def _needs_newton(self, failed_steps: int) -> bool:
+        if self._memory.coupled and self._memory.stages * self._count > LARGEST_SYSTEM:
+            return False
         short = failed_steps <= self._steps(FEWEST_POINTS) and self._count <= SMALL_JACOBIAN
         return short or failed_steps == 1
 

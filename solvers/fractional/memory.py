@@ -44,6 +44,11 @@ class Chunk(NamedTuple):
 class Memory:
     """W on `mesh` (float64, from 0), for an order that is a scalar or (samples, states)."""
 
+    # Whether a stage depends on the later ones of its step. Each is then a part of the solution.
+    coupled = False
+    # Where a step's first stage is, as a share of the step.
+    _first_place = 1.0
+
     def __init__(
         self,
         mesh: Tensor,
@@ -54,9 +59,14 @@ class Memory:
         width: int = 1,
         accuracy: float = 1e-13,
     ) -> None:
+        self.stages = STAGES[method]
+        self._lay_out(mesh, alpha, even, width, accuracy)
+
+    def _lay_out(
+        self, mesh: Tensor, alpha: Tensor, even: bool, width: int, accuracy: float
+    ) -> None:
         self.mesh = mesh
         self.alpha = alpha.detach().double()
-        self.stages = STAGES[method]
         steps = len(mesh) - 1
         self.rows = steps * self.stages
         self._even = even
@@ -73,10 +83,15 @@ class Memory:
         self._last_step: Intervals | None = None
         self._far = None
         if self._count > 1:
-            shortest = float((nodes[1:, 1] - nodes[1:, 0]).min())
+            shortest = self._first_place * float((nodes[1:, 1] - nodes[1:, 0]).min())
             self._far = Exponentials(shortest, float(mesh[-1]), accuracy, mesh.device)
         self._transfers = [self._transfer(nodes) for nodes in self._nodes]
         self.chunks = self._chunks(derivative=False)
+
+    @cached_property
+    def times(self) -> Tensor:
+        """The time of each row."""
+        return self.mesh[1:] if self.stages == 1 else self.mesh[1:].repeat_interleave(self.stages)
 
     @cached_property
     def order_derivative(self) -> list[Chunk]:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from solvers.fractional.radau import radau
 
 # Multiples of the golden ratio, modulo 1, spread evenly and never repeat.
 GOLDEN = (5**0.5 - 1) / 2
@@ -15,6 +18,20 @@ def interpolate(mesh: Tensor, values: Tensor, times: Tensor) -> Tensor:
     right = torch.searchsorted(mesh, times.contiguous()).clamp(1, len(mesh) - 1)
     share = ((times - mesh[right - 1]) / (mesh[right] - mesh[right - 1])).clamp(max=1)
     return torch.lerp(values[right - 1], values[right], share.view(-1, *[1] * (values.ndim - 1)))
+
+
+def evaluate(mesh: Tensor, values: Tensor, times: Tensor) -> Tensor:
+    """As `interpolate`, by polynomials where `values` are at 0 and every step's Radau points."""
+    stages = (len(values) - 1) // (len(mesh) - 1)
+    if stages == 1:
+        return interpolate(mesh, values, times)
+    step = torch.searchsorted(mesh[1:-1], times)
+    start = mesh[step]
+    places = ((times - start) / (mesh[1:][step] - start)).clamp_(max=1)
+    weights = radau(stages, mesh.device).state_basis(places)
+    rows = torch.arange(stages + 1, device=mesh.device).add(step[:, None], alpha=stages)
+    sums = embedding_bag(rows, values.flatten(1), per_sample_weights=weights, mode="sum")
+    return sums.view(-1, *values.shape[1:])
 
 
 def extrapolate(

@@ -9,15 +9,19 @@ from torch import Tensor
 
 from solvers.errors import SolverError
 from solvers.fractional.adjoint import attach
+from solvers.fractional.collocation import Collocation
 from solvers.fractional.march import March, Start
 from solvers.fractional.memory import Memory, Method
-from solvers.fractional.mesh import interpolate
+from solvers.fractional.mesh import evaluate
 from solvers.fractional.rate import Rate
 from solvers.fractional.stability import check_explicit
 
 
 class Solution(NamedTuple):
-    """States and rates at the nodes, (nodes, samples, states) in float64."""
+    """States and rates at the nodes, (nodes, samples, states) in float64.
+
+    Collocation gives them at the origin and at every stage.
+    """
 
     states: Tensor
     rates: Tensor
@@ -27,6 +31,11 @@ class Solution(NamedTuple):
     @property
     def mesh(self) -> Tensor:
         return self.memory.mesh
+
+    def at(self, times: Tensor, rates: bool = False) -> Tensor:
+        """The states at `times`, or states and rates on a new second axis."""
+        values = torch.stack([self.states, self.rates], 1) if rates else self.states
+        return evaluate(self.mesh, values, times)
 
 
 class Guess(NamedTuple):
@@ -40,18 +49,24 @@ class Guess(NamedTuple):
     def of(cls, solution: Solution) -> "Guess":
         return cls(solution.mesh, solution.states.detach(), solution.stages)
 
+    @property
+    def collocated(self) -> bool:
+        return len(self.states) > len(self.mesh)
+
     def on(self, memory: Memory, shape: torch.Size) -> Start | None:
         if self.states.shape[1:] != shape or self.mesh.device != memory.mesh.device:
             return None
         if len(self.stages.states) == memory.rows and torch.equal(self.mesh, memory.mesh):
             return self.stages
-        states = interpolate(self.mesh, self.states, memory.mesh[1:])
-        return Start(states.repeat_interleave(memory.stages, 0), None, self.stages.newton)
+        return Start(evaluate(self.mesh, self.states, memory.times), None, self.stages.newton)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`y0` and `slope` are (samples, states). `alpha` is a float64 scalar or has that shape."""
+    """`y0` and `slope` are (samples, states). `alpha` is a float64 scalar or has that shape.
+
+    With `collocation`, the method is collocation at that many points a step.
+    """
 
     rate: Rate
     y0: Tensor
@@ -59,16 +74,12 @@ class Problem:
     method: Method = "trapezoid"
     origin: float = 0.0
     slope: Tensor | None = None
+    collocation: int = 0
 
     def solve(self, mesh: Tensor, guess: Guess | None = None, even: bool = False) -> Solution:
         """Solve on `mesh`, which is float64 and counts from the origin."""
-        dtype = self.rate.dtype
-        accuracy = 1e-13 if dtype == torch.float64 else 1e-8
-        memory = Memory(
-            mesh, self.alpha, self.method, even=even, width=self.y0.numel(), accuracy=accuracy
-        )
-        stages = memory.stages
-        elapsed = mesh[1:] if stages == 1 else mesh[1:].repeat_interleave(stages)
+        memory = self._memory(mesh, even)
+        elapsed = memory.times
         times = self.origin + elapsed
         y0 = self.y0.double()
         base = y0.expand(memory.rows, -1, -1)
@@ -88,12 +99,20 @@ class Problem:
         if not wanted and any(window.rates.requires_grad for window in done.windows):
             done, wanted = march(done.result, True), True  # func reached its parameters late
         states = attach(done, memory, base, self.alpha, first_rate) if wanted else done.states
+        kept = slice(None) if memory.coupled else slice(memory.stages - 1, None, memory.stages)
         return Solution(
-            torch.cat([y0[None], states[stages - 1 :: stages]]),
-            torch.cat([first_rate.detach()[None], done.rates[stages - 1 :: stages]]),
+            torch.cat([y0[None], states[kept]]),
+            torch.cat([first_rate.detach()[None], done.rates[kept]]),
             memory,
             done.result,
         )
+
+    def _memory(self, mesh: Tensor, even: bool) -> Memory:
+        accuracy, width = 1e-13 if self.rate.dtype == torch.float64 else 1e-8, self.y0.numel()
+        if self.collocation:
+            stages = self.collocation
+            return Collocation(mesh, self.alpha, stages, even=even, width=width, accuracy=accuracy)
+        return Memory(mesh, self.alpha, self.method, even=even, width=width, accuracy=accuracy)
 
     def _march(
         self,

@@ -30,41 +30,65 @@ def solve_to_tolerance(
     mesh = graded(times, depth=min(1e-2, tol ** (1 / (1 + float(problem.alpha.detach().min())))))
     if guess is not None and _holds(guess.mesh[::2], times):
         mesh = guess.mesh[::2].contiguous()
-    limit = max(max_steps, 4 * len(mesh))
-    furthest, attempts, best, stalls = 0.0, 0, math.inf, 0
+    progress = Progress(problem, tol, max(max_steps, 4 * len(mesh)) // 2)
     while True:
         try:
             with torch.no_grad():
                 coarse = problem.solve(mesh, guess)
             fine = problem.solve(split(mesh), Guess.of(coarse))
         except SolverError as error:
-            elapsed = error.time - problem.origin
-            attempts = 1 if elapsed > 1.1 * furthest else attempts + 1
-            furthest, guess = max(furthest, elapsed), None
-            mesh = _refine_failure(mesh, elapsed)
-            if elapsed == 0 or attempts >= ATTEMPTS or 2 * len(mesh) > limit:
-                raise
+            mesh, guess = progress.after_failure(mesh, error), None
             continue
         guess = Guess.of(fine)
-        size = _size(guess.states, problem.rate.dtype)
-        difference = _at(coarse, times) - _at(fine, times).detach()
+        # The smaller of the two, so that an unstable solve cannot excuse its own error.
+        size = torch.minimum(*(state_sizes(s.states, problem.rate.dtype) for s in (coarse, guess)))
+        difference = coarse.at(times) - fine.at(times).detach()
         errors = difference.abs() / size / (GAIN[problem.method] - 1)
         worst = float(errors.max())
         if worst <= tol:
             return fine
-        stalls, best = (stalls + 1 if worst > best / 1.5 else 0), min(best, worst)
         pieces = _pieces(fine, times, size, min(BOLDEST, worst / (AIM * tol)))
-        if stalls:  # the local indicator is missing the cause
+        mesh = subdivide(mesh, progress.after_miss(errors, times, 2 * len(mesh) - 2, pieces))
+
+
+class Progress:
+    """Follows a refinement, and raises when it leads nowhere or to more than `limit` intervals."""
+
+    def __init__(self, problem: Problem, tol: float, limit: int) -> None:
+        self._problem, self._tol, self._limit = problem, tol, limit
+        self._furthest, self._attempts = 0.0, 0
+        self._best, self._stalls = math.inf, 0
+
+    def after_failure(self, mesh: Tensor, error: SolverError) -> Tensor:
+        """The mesh to try after a solve has failed."""
+        elapsed = error.time - self._problem.origin
+        self._attempts = 1 if elapsed > 1.1 * self._furthest else self._attempts + 1
+        self._furthest = max(self._furthest, elapsed)
+        mesh = _refine_failure(mesh, elapsed)
+        if elapsed == 0 or self._attempts >= ATTEMPTS or len(mesh) > self._limit:
+            raise error
+        return mesh
+
+    def after_miss(self, errors: Tensor, times: Tensor, steps: int, pieces: Tensor) -> Tensor:
+        """The pieces to cut each interval in, after a solve with `errors` at `times`."""
+        worst = float(errors.max())
+        self._stalls = self._stalls + 1 if worst > self._best / 1.5 else 0
+        self._best = min(self._best, worst)
+        if self._stalls:  # the local indicator is missing the cause
             pieces = pieces.clamp(min=2)
-        if 2 * float(pieces.sum()) > limit or (stalls > 2 and worst < 1e-2):
-            step, sample, _ = torch.nonzero(errors > tol)[0].tolist()
-            single = problem.rate.dtype != torch.float64
-            cause = (
-                f"the estimated error is {worst:.1e} with {2 * len(mesh) - 2} steps, and tol = "
-                f"{tol:g} is out of reach; raise tol or max_steps{', or use float64' * single}"
-            )
-            raise SolverError(cause, problem.origin + float(times[step]), sample)
-        mesh = subdivide(mesh, pieces)
+        if float(pieces.sum()) > self._limit or (self._stalls > 2 and worst < 1e-2):
+            raise self.out_of_reach(errors, times, steps)
+        return pieces
+
+    def out_of_reach(self, errors: Tensor, times: Tensor, steps: int) -> SolverError:
+        worst = float(errors.max())
+        step, sample, _ = torch.nonzero(errors >= min(self._tol, worst))[0].tolist()
+        single = self._problem.rate.dtype != torch.float64
+        cause = (
+            f"the estimated error is {worst:.1e} with {steps} steps, and tol = {self._tol:g} "
+            f"is out of reach; raise tol or max_steps{', or use float64' * single}"
+        )
+        return SolverError(cause, self._problem.origin + float(times[step]), sample)
 
 
 def _holds(mesh: Tensor, times: Tensor) -> bool:
@@ -73,11 +97,7 @@ def _holds(mesh: Tensor, times: Tensor) -> bool:
     )
 
 
-def _at(solution: Solution, times: Tensor) -> Tensor:
-    return solution.states[torch.searchsorted(solution.mesh, times)]
-
-
-def _size(states: Tensor, dtype: torch.dtype) -> Tensor:
+def state_sizes(states: Tensor, dtype: torch.dtype) -> Tensor:
     """Each state's largest value, but not so small that rounding in its neighbours would count."""
     size = states.abs().amax(0)
     floor = 1e5 * torch.finfo(dtype).eps * size.amax(-1, keepdim=True)

@@ -17,6 +17,8 @@ from solvers.fractional.memory import Chunk, Memory
 TILE_ENTRIES = 2**16
 # Tiles whose systems are kept for the next iteration: about 16 MB.
 KEPT_TILES = 32
+# The same for coupled stages, whose systems are not triangular and cost a factorisation.
+COUPLED_TILE_ENTRIES = 2**14
 
 
 def _mix(weights: Tensor, values: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ class Feedback(NamedTuple):
     """Jacobians (rows, samples, states, states), with each row's own implicit equation solved."""
 
     jacobian: Tensor
-    resolvent: Tensor | None  # (I − jacobian · diagonal)⁻¹; None where the scheme is explicit
+    resolvent: Tensor | None  # (I − jacobian · diagonal)⁻¹; None where a step has stages
     gain: Tensor  # resolvent · jacobian
     determinant: Tensor | None  # has the sign of the resolvent's; (rows, samples, 1, 1)
 
@@ -66,6 +68,13 @@ class Feedback(NamedTuple):
         matrix = identity - jacobian * memory.diagonal[rows, :, None]
         resolvent, determinant = _invert(matrix)
         return cls(jacobian, resolvent, apply(resolvent, jacobian), determinant)
+
+
+class _System(NamedTuple):
+    """A unit triangular matrix, or LU factors with their pivots."""
+
+    matrix: Tensor
+    pivots: Tensor | None
 
 
 class Sweep:
@@ -86,9 +95,10 @@ class Sweep:
         self._chunks = chunks or memory.chunks
         self._length = memory.chunk_rows
         self._transposed = transposed
+        self._coupled, self._stages = memory.coupled, memory.stages
         self._shape = first_rate.shape
         self._feedback: Feedback | None = None
-        self._matrices: dict[int, Tensor] = {}  # of that feedback's tiles, by first row
+        self._systems: dict[int, _System] = {}  # of that feedback's tiles, by first row
         self._rates = first_rate.new_empty(len(self._chunks) * self._length, first_rate.numel())
         self._rates[memory.rows :] = 0
         self.rates = self._rates[: memory.rows].view(-1, *self._shape)
@@ -105,9 +115,9 @@ class Sweep:
         """The integral at `rows`. The rates there are left in `self.rates`."""
         tile = self._length
         if feedback is not None:
-            tile = max(1, int(math.sqrt(TILE_ENTRIES / self._shape[0]) / self._shape[1]))
+            tile = self._tile_rows()
             if feedback is not self._feedback:
-                self._feedback, self._matrices = feedback, {}
+                self._feedback, self._systems = feedback, {}
             if feedback.resolvent is not None:
                 offset = apply(feedback.resolvent, offset)
         else:
@@ -131,13 +141,13 @@ class Sweep:
             if feedback is not None:
                 here = slice(start + begin - rows.start, start + end - rows.start)
                 gain = feedback.gain[here]
-                matrix = self._matrices.get(start + begin)
-                if matrix is None:
-                    matrix = self._matrix(local, gain)
-                    if len(self._matrices) < KEPT_TILES:
-                        self._matrices[start + begin] = matrix
+                system = self._systems.get(start + begin)
+                if system is None:
+                    system = self._system(local, gain)
+                    if len(self._systems) < KEPT_TILES:
+                        self._systems[start + begin] = system
                 right = offset[here] + apply(gain, integral.view(-1, *self._shape))
-                solution = self._substitute(matrix, right)
+                solution = self._substitute(system, right)
                 own.view(-1, *self._shape).copy_(solution)
             parts.append(integral.add_(_mix(local, own)))
             if begin == 0 if self._transposed else end == self._length:
@@ -146,6 +156,10 @@ class Sweep:
         if self._transposed:
             parts.reverse()
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *self._shape)
+
+    def _tile_rows(self) -> int:
+        entries, unit = (COUPLED_TILE_ENTRIES, self._stages) if self._coupled else (TILE_ENTRIES, 1)
+        return unit * max(1, int(math.sqrt(entries / self._shape[0]) / self._shape[1] / unit))
 
     def _tiles(self, rows: slice, tile: int) -> Iterator[tuple[int, int, int]]:
         """(chunk, first row in it, end row in it), in the order of the sweep."""
@@ -158,12 +172,20 @@ class Sweep:
             row += count
         return reversed(tiles) if self._transposed else iter(tiles)
 
+    def _system(self, local: Tensor, gain: Tensor) -> _System:
+        matrix = self._matrix(local, gain)
+        if not self._coupled:
+            return _System(matrix, None)
+        matrix.diagonal(dim1=-2, dim2=-1).add_(1)
+        return _System(*torch.linalg.lu_factor_ex(matrix)[:2])
+
     def _matrix(self, local: Tensor, gain: Tensor) -> Tensor:
-        """−gain · local for each sample: a tile's unit triangular system, but for its diagonal."""
+        """−gain · local for each sample: a tile's system, less the identity."""
         rows, samples, states, _ = gain.shape
         if rows == 1:
             return gain[0]
-        if states > 1:  # with one state, the solve itself ignores the diagonal and beyond
+        # With one state, the triangular solve itself ignores the diagonal and beyond.
+        if states > 1 and not self._coupled:
             local = local.triu(1) if self._transposed else local.tril(-1)
         # Spread both factors over whole matrix rows, so that the product runs at full speed.
         if local.ndim == 2:
@@ -174,14 +196,17 @@ class Sweep:
         gain = gain.repeat(1, 1, 1, rows) if states > 1 else gain.contiguous()
         return (gain * spread).reshape(samples, rows * states, rows * states)
 
-    def _substitute(self, matrix: Tensor, right: Tensor) -> Tensor:
+    def _substitute(self, system: _System, right: Tensor) -> Tensor:
         rows, samples, states, columns = right.shape
         if rows == 1:
             return right
         right = right.transpose(0, 1).reshape(samples, rows * states, columns)
-        solution = torch.linalg.solve_triangular(
-            matrix, right, upper=self._transposed, unitriangular=True
-        )
+        if system.pivots is None:
+            solution = torch.linalg.solve_triangular(
+                system.matrix, right, upper=self._transposed, unitriangular=True
+            )
+        else:
+            solution = torch.linalg.lu_solve(system.matrix, system.pivots, right)
         return solution.unflatten(1, (rows, states)).transpose(0, 1)
 
 

@@ -321,7 +321,7 @@ def test_a_corrector_without_a_solution_is_an_error():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_tolerance_out_of_reach_is_an_error(dtype):
     with pytest.raises(SolverError, match="out of reach") as error:
-        fdeint(decay, tensor(1).to(dtype), grid(1, 2), 0.5, tol=1e-12, max_steps=1000)
+        fdeint(decay, tensor(1).to(dtype), grid(1, 2), 0.5, tol=1e-18, max_steps=1000)
     assert ("float64" in str(error.value)) == (dtype == torch.float32)
 
 
