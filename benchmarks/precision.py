@@ -27,8 +27,10 @@ from solvers import fdeint
 ORDER = 0.6
 ERRORS = (1e-4, 1e-6, 1e-8)
 METHODS = ("Trapezoidal", "PECE", "ModifiedPECE", "ExplicitTrapezoidal")
-# The usual winner is first, so that its time limits the search among the others.
-GRADINGS = (3, 2, 4, 1.5, 1)
+GRADINGS = (1, 1.5, 2, 2.5, 3, 4)
+# Limits of the search for one error: the cost of pycaputo grows with the square of its steps.
+SEARCH_SECONDS = 8.0
+MOST_STEPS = 30_000
 
 
 class Case(NamedTuple):
@@ -130,54 +132,73 @@ class Trial(NamedTuple):
     steps: int
     error: float
 
+    def growth(self, error: float) -> float:
+        """The factor on the steps that second order asks for."""
+        return max(1.0, 1.01 * math.sqrt(self.error / error))
 
-def _reach(case: Case, trial: Trial, error: float, patience: float) -> Trial:
-    """Adds the steps that second order asks for, until `error` is met or time is up."""
-    while trial.error > error:
-        factor = 2.0 if trial.error > 0.1 else 1.01 * math.sqrt(trial.error / error)
-        if trial.seconds * factor > patience:
-            return trial._replace(seconds=trial.seconds * factor)
-        steps, begin = math.ceil(trial.steps * factor), time.process_time()
-        solution = pycaputo(case, trial.method, trial.grading, steps)
-        seconds = time.process_time() - begin
-        trial = trial._replace(seconds=seconds, steps=steps, error=case.error(*solution))
+
+def _run(case: Case, method: str, grading: float, steps: int) -> Trial:
+    begin = time.process_time()
+    solution = pycaputo(case, method, grading, steps)
+    return Trial(time.process_time() - begin, method, grading, steps, case.error(*solution))
+
+
+def _trimmed(case: Case, trial: Trial, error: float) -> Trial:
+    """With no more steps than `error` needs, to within 3 %."""
+    while trial.seconds < 0.2:
+        fewer = _run(case, *trial[1:3], int(0.97 * trial.steps))
+        if fewer.error > error:
+            break
+        trial = fewer
     return trial
 
 
-def best_of_pycaputo(case: Case) -> list[Trial]:
-    """For each of `ERRORS`, the fastest method and grading. Only the leaders go on to the next."""
-    pycaputo(case, METHODS[0], 1, 8)  # its first call imports SciPy
-    trials = [Trial(0.0, *choice, 8, 1.0) for choice in product(METHODS, GRADINGS)]
-    winners = []
-    for error, entrants in zip(ERRORS, (len(trials), 8, 2), strict=True):
-        met: list[Trial] = []
-        trials = trials[:entrants]
-        for index, trial in enumerate(trials):
-            patience = 2 * min(met).seconds if met else 20.0
-            trials[index] = trial = _reach(case, trial, error, patience)
-            met += [trial] * (trial.error <= error)
-        winners.append(min(met))
-        trials.sort(key=lambda trial, error=error: (trial.error > error, trial.seconds))
-    return winners
+def best_of_pycaputo(case: Case, error: float, trials: list[Trial]) -> Trial:
+    """The fastest run that meets `error`, or else the nearest one. It extends `trials` in place.
+
+    The most promising choice of method and grading always goes next. A grading is dropped when
+    more steps stop helping, which on strong ones comes from rounding in pycaputo's weights.
+    """
+    deadline, dropped = time.process_time() + SEARCH_SECONDS, math.inf
+    while True:
+        met = [trial for trial in trials if trial.error <= error]
+        patience = 1.3 * min(met).seconds if met else math.inf
+        latest = {trial[1:3]: trial for trial in trials}.values()
+        hopes = [
+            (trial.seconds * trial.growth(error), trial)
+            for trial in latest
+            if trial.error > error
+            and trial.grading < dropped
+            and (trial.error > 1e-3 or trial.steps * trial.growth(error) <= MOST_STEPS)
+        ]
+        if not hopes or min(hopes)[0] > patience or time.process_time() > deadline:
+            return _trimmed(case, min(met), error) if met else min(trials, key=lambda t: t.error)
+        last = min(hopes)[1]
+        growth = last.growth(error) if last.error < 1e-3 else 2
+        trials.append(_run(case, *last[1:3], math.ceil(last.steps * growth)))
+        if 1e-5 > last.error < trials[-1].error and growth > 1.5:
+            dropped = last.grading
 
 
 def peer(plot: str | None) -> None:
-    print("| Problem | Error, and `tol` | pycaputo's best, ms | `fdeint`, ms | Its error | × |")
-    print("|---|---|---|---|---|---|")
+    print("| Problem | `tol` | pycaputo's best, ms | Its error | `fdeint`, ms | Its error | × |")
+    print("|---|---|---|---|---|---|---|")
     curves: dict[str, list[list[float]]] = {}
     for name, case in CASES.items():
-        for error, best in zip(ERRORS, best_of_pycaputo(case), strict=True):
-            run = ours(case, error)
+        pycaputo(case, METHODS[0], 1, 8)  # its first call imports SciPy
+        choices = list(product(METHODS, GRADINGS))
+        trials = [_run(case, *choice, steps) for steps in (32, 48) for choice in choices]
+        for error in ERRORS:
+            best, run = best_of_pycaputo(case, error, trials), ours(case, error)
             if best.seconds < 0.2:
                 theirs, own = fastest(partial(pycaputo, case, *best[1:4]), run)
             else:
                 theirs, own = best.seconds, fastest(run)[0]
-            theirs = min(theirs, best.seconds)
             reached = case.error(case.outputs.numpy(), run()[:, 0].numpy())
-            curves.setdefault(name, []).append([theirs, own])
+            curves.setdefault(name, []).append([best.error, theirs, reached, own])
             print(
                 f"| {name} | {error:.0e} | {1e3 * theirs:.1f} ({best.method}, {best.steps} steps) "
-                f"| {1e3 * own:.1f} | {reached:.0e} | {theirs / own:.1f} |",
+                f"| {best.error:.1e} | {1e3 * own:.1f} | {reached:.0e} | {theirs / own:.1f} |",
                 flush=True,
             )
     if plot:
@@ -190,10 +211,10 @@ def _draw(curves: dict[str, list[list[float]]], path: str) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for index, (name, curve) in enumerate(curves.items()):
-        theirs, own = zip(*curve, strict=True)
-        axes.loglog(ERRORS, theirs, f"C{index}s--", label=f"pycaputo's best: {name}")
-        axes.loglog(ERRORS, own, f"C{index}o-", label=f"fdeint: {name}")
-    axes.set(xlabel="error allowed", ylabel="seconds", title=f"α = {ORDER}")
+        their_errors, theirs, errors, own = zip(*curve, strict=True)
+        axes.loglog(their_errors, theirs, f"C{index}s--", label=f"pycaputo's best: {name}")
+        axes.loglog(errors, own, f"C{index}o-", label=f"fdeint: {name}")
+    axes.set(xlabel="largest error", ylabel="seconds", title=f"α = {ORDER}")
     axes.legend(fontsize="small")
     figure.savefig(path, dpi=100)
 

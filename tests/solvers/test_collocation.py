@@ -24,8 +24,8 @@ def relaxation(t, alpha, rate=1.0, beta=1.0):
 def test_the_order_is_the_stages_plus_alpha(alpha, tol, stages):
     def error(steps):
         t, options = grid(1, steps), {"method": "collocation", "mesh": "given", "tol": tol}
-        y = fdeint(lambda t, y: t**6, tensor(0), t, alpha, **options)
-        return abs(y[-1, 0] - math.gamma(7) / math.gamma(7 + alpha))
+        y = fdeint(lambda t, y: t**6, tensor(0)[0], t, alpha, **options)
+        return abs(y[-1] - math.gamma(7) / math.gamma(7 + alpha))
 
     assert math.log2(error(20) / error(40)) == pytest.approx(stages + alpha, abs=0.25)
 
@@ -36,7 +36,9 @@ def test_the_order_is_the_stages_plus_alpha(alpha, tol, stages):
 def test_linear_equations_meet_the_tolerance(alpha, rate, tol):
     t = grid(3, 32, 3)
     y = fdeint(lambda t, y: -rate * y, tensor(1), t, alpha, slope=tensor(0.5), tol=tol)
-    exact = relaxation(t, alpha, rate) + (alpha > 1) * 0.5 * t * relaxation(t, alpha, rate, 2.0)
+    exact = relaxation(t, alpha, rate)
+    if alpha > 1:
+        exact += 0.5 * t * relaxation(t, alpha, rate, 2.0)
     assert (y[:, 0] - exact).abs().max() <= tol * exact.abs().max()
 
 
@@ -96,7 +98,10 @@ def test_a_jump_in_the_forcing_is_resolved(alpha):
 
 
 def test_a_short_pulse_at_an_output_is_found():
-    y = fdeint(lambda t, y: 1e4 * torch.exp(-(((t - 0.7) * 1e4) ** 2)), tensor(1), [0, 0.7, 1], 1.0)
+    def pulse(t, y):
+        return 1e4 * torch.exp(-(((t - 0.7) * 1e4) ** 2))
+
+    y = fdeint(pulse, tensor(1)[0], [0, 0.7, 1], 1.0)
     assert float(y[-1]) == pytest.approx(1 + math.sqrt(math.pi), rel=1e-5)
 
 
