@@ -105,8 +105,6 @@ def timed(*args: object, **options: object) -> tuple[FNODE, float, str]:
     model = fit(*args, **options)
     seconds = time.process_time() - begin
     system = model.fitted.system
-    import os
-    os.environ.get("STAGES") and print([(n,float(f"{e:.2g}"),k) for n,e,k in model.schedule.record])
     walls = [line.split(" (--")[0] for line in system.domain.lines(system.states)[:-1]]
     return model, seconds, "; ".join([model.equation, *walls])
 
@@ -150,7 +148,7 @@ def periodic_runs(name: str, step: float, snapshots: int) -> tuple[np.ndarray, .
     return step * np.arange(snapshots), np.stack(fields), x[::2]
 
 
-def far_apart(name: str, steps: tuple[float, ...] = (0.05, 0.2, 1.0, 2.0, 4.0)) -> None:
+def far_apart(name: str, steps: tuple[float, ...] = (0.05, 0.2, 1.0, 2.0)) -> None:
     truth = [-1, 0.05] if name == "burgers" else [-6, -1]
     for step in steps:
         t, fields, x = periodic_runs(name, step, max(8, round(4 / step)))

@@ -95,13 +95,13 @@ class PartialStudy(OrdinaryStudy):
         return self.weak_form(features(self.library.blank, terms, self.source.device), whole)
 
     def weak_form(
-        self, values: Callable[[Tensor], Tensor], whole: bool = False, share: float = 0.5
+        self, values: Callable[[Tensor], Tensor], whole: bool = False
     ) -> tuple[np.ndarray, int]:
-        """As `regression`, for any function of the inputs, in this share of the band."""
+        """As `regression`, for any function of the inputs."""
         targets = self.targets(whole)
         system = self.library.blank.system
         device = self.source.device
-        space = sampling_of(self.domain, device, share)
+        space = sampling_of(self.domain, device)
 
         def gram(rows: Tensor) -> Tensor:
             states, rates, controls, trust = (part[rows] for part in targets[:4])
@@ -207,6 +207,8 @@ class PartialStudy(OrdinaryStudy):
         windows = _thinned(windows, 0, SHOOTING_TIMES, domain)
         source = self._in_time(stretches)[0] if self.has_noise else stretches.states
         flow = PartialFlow(windows.times, windows.control, stretches, rows, self.source.device)
+        if self.has_noise or self.has_sensors:
+            flow = replace(flow, noise=math.sqrt(self.without_midpoints.roughness))
         truth = np.where(domain.inside(data.states.shape[2:]), windows.states.double(), math.nan)
         truth[:, 0] = math.nan
         starts = source[rows, first].double().numpy()

@@ -27,6 +27,8 @@ STRICT = (1e-7, 4000, 8)
 QUICK = (3e-6, 600, 2)
 # A network is so many times less accurate than that, and dear to evaluate.
 NETWORK_TOLERANCE = 30
+# The local error that noise hides, as a share of it.
+BELOW_NOISE = 2e-3
 # A start with finer detail than the training data gets up to so many times their modes.
 MOST_REFINED = 4
 
@@ -79,6 +81,7 @@ class PartialFlow:
     Attributes:
         record, rows: Each trajectory is part of that row of the record, which has the grid and
             the values on measured walls.
+        noise: Of the samples that it is compared with, over their spread. Steps are the longer.
     """
 
     times: Tensor
@@ -87,6 +90,7 @@ class PartialFlow:
     rows: Tensor
     device: torch.device
     strict: bool = False
+    noise: float = 0.0
     splines: dict[tuple[Wall, ...], Control] = field(default_factory=dict)  # for all copies
     block = 2**23
 
@@ -131,6 +135,7 @@ class PartialFlow:
         times = self.times.to(self.device)
         tol, total, each = STRICT if self.strict else QUICK
         tol *= NETWORK_TOLERANCE if model.networks else 1
+        tol = max(tol, BELOW_NOISE * self.noise)
         shortest = self._duration / max(total, each * times.shape[1])
         integrator = Integrator(pde.linear, pde.basis.kept, pde.rest, pde.drive)
         spread = times.new_tensor(model.system.spread)

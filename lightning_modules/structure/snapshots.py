@@ -1,7 +1,7 @@
 """Improves a PDE by shooting: from each snapshot to the next, and then over longer windows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_modules.fields.expressions import Expr
@@ -17,6 +17,10 @@ from lightning_modules.thresholds import DENSE, NOISY, TINY
 # The most candidates, times the values at one time in the windows, whose sensitivities are taken.
 MOST_OFFERED = 2**18
 ITERATIONS = 8
+# Of the models that are proposed, so many are fitted.
+FINALISTS = 3
+# Time derivatives cannot teach a model that is this many times better than their interpolation.
+TOO_COARSE = 100
 # Errors this white are noise, and what that does to the starts.
 NEARLY_WHITE = 0.95
 
@@ -29,8 +33,9 @@ def far_apart(study: PartialStudy) -> bool:
 
 
 def network_may_help(study: PartialStudy, model: Model) -> bool:
-    """It needs derivatives in space, and a misfit, which smoothed validation data always show."""
-    if study.has_sensors:
+    """It needs derivatives, and a misfit, which smoothed validation data always show."""
+    coarse = far_apart(study) and study.roughness > TOO_COARSE * study.trial(model).score.error
+    if study.has_sensors or coarse:
         return False
     return not (study.has_noise and _is_noise(study.shooting(model, SPAN, 0)))
 
@@ -55,8 +60,9 @@ def by_shooting(study: PartialStudy, model: Model, whole: bool = False) -> Field
         floor = study.options["threshold"] * fit.count
         if select and fit.loss > floor and (length == ONE_STEP or study.has_sensors):
             others = [*of_slow_modes(study, fit.model), *of_diffusion(study, fit.model)]
-            fit = _best([fit, *map(fit.of, others)], PRICES[1], floor)
-        fit = _minimised(fit, floor)
+            fit = _best_minimised([fit, *map(fit.of, others)], PRICES[1], floor)
+        else:
+            fit = _minimised(fit, floor)
         if select:
             fit = _with_other_terms(study, fit, floor, wider=length == lengths[-1])
         model = settled(without_unused(fit.model))
@@ -69,8 +75,16 @@ def _minimised(fit: FieldFit, floor: float) -> FieldFit:
     return fit.minimised(ITERATIONS, tolerance=fit.precision, floor=floor / 1e4)
 
 
-def _best(fits: Iterable[FieldFit], price: float, floor: float) -> FieldFit:
-    return min(fits, key=lambda fit: judge.criterion(fit.loss, judge.cost(fit.model), price, floor))
+def _best_minimised(fits: Sequence[FieldFit], price: float, floor: float) -> FieldFit:
+    def worth(fit: FieldFit) -> float:
+        return judge.criterion(fit.loss, judge.cost(fit.model), price, floor)
+
+    found = []
+    for fit in sorted(fits, key=worth)[:FINALISTS]:
+        found.append(_minimised(fit, floor))
+        if found[-1].mean <= TINY or _is_noise(found[-1]):
+            break
+    return min(found, key=worth)
 
 
 def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: bool) -> FieldFit:
@@ -84,7 +98,7 @@ def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: b
     formulas = [fit.of(model) for model in of_formulas(study, fit.model)]
     if formulas:
         price = judge.price(fit)
-        found = _minimised(_best(formulas, max(price, PRICES[2]), floor), floor)
+        found = _best_minimised(formulas, max(price, PRICES[2]), floor)
         if judge.prefers(found, fit, price, floor):
             return _reselected(study, found, (), floor)
     return fit
