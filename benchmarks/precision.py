@@ -198,7 +198,8 @@ def peer(plot: str | None) -> None:
             curves.setdefault(name, []).append([best.error, theirs, reached, own])
             print(
                 f"| {name} | {error:.0e} | {1e3 * theirs:.1f} ({best.method}, {best.steps} steps) "
-                f"| {best.error:.1e} | {1e3 * own:.1f} | {reached:.0e} | {theirs / own:.1f} |",
+                f"| {best.error:.1e} | {1e3 * own:.1f} | {reached:.0e} | "
+                f"{'over ' * (best.error > error)}{theirs / own:.1f} |",
                 flush=True,
             )
     if plot:

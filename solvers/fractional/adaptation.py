@@ -25,6 +25,8 @@ FIRST_STEPS = 4
 ORIGIN_ERROR = 10
 # The local error that a refinement aims for, as a share of what is allowed.
 AIM = 0.3
+# The share of the tolerance that is left to the iteration, until a check fails.
+ITERATION_SHARE = 1e-3
 # The most pieces that one round cuts a step in: a rough solution is a poor guide to more.
 MOST_PIECES = 8
 # Rounds that narrow a jump of func down to the rounding of its time, with some to spare.
@@ -52,7 +54,8 @@ class Adaptation:
     def __init__(
         self, problem: Problem, times: Tensor, tol: float, max_steps: int, guess: Guess | None
     ) -> None:
-        self._problem, self._times, self._tol, self._guess = problem, times, tol, guess
+        self._problem = replace(problem, enough=ITERATION_SHARE * tol)
+        self._times, self._tol, self._guess = times, tol, guess
         self._order = float(problem.alpha.detach().min())
         fits = guess is not None and _fits(guess, times)
         self._mesh = guess.mesh if guess and fits else _first_mesh(times, tol, self._order)
@@ -93,6 +96,7 @@ class Adaptation:
                 return finer, better
             self._allowed = max(largest * max(self._tol / worst, 1 / BOLDEST), 1e-15)
             self._growth *= BOLDEST**2
+            self._problem = replace(problem, enough=0.0)
             pieces = self._progress.after_miss(found, times, self.rows, self._pieces(errors))
         self._refine(pieces, float(errors[0].max()))
         return None

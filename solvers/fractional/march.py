@@ -41,8 +41,10 @@ class Tolerance(NamedTuple):
     noise: float  # enough when changes no longer fall: func's own rounding
 
     @classmethod
-    def of(cls, dtype: torch.dtype) -> "Tolerance":
-        return cls(1e-12, 1e-10, 1e-9) if dtype == torch.float64 else cls(1e-6, 3e-5, 3e-5)
+    def of(cls, dtype: torch.dtype, enough: float = 0.0) -> "Tolerance":
+        """The tightest that `dtype` allows, or one that leaves an error of `enough`."""
+        exact, close, noise = (1e-12, 1e-10, 1e-9) if dtype == torch.float64 else (1e-6, 3e-5, 3e-5)
+        return cls(max(exact, enough), max(close, 100 * enough), noise)
 
     def met(self, change: float, previous: float) -> bool:
         if change <= self.exact:
@@ -77,6 +79,7 @@ class March:
     """One solve. `base` is (rows, samples, states).
 
     With `adjoint`, each window's graph starts at its states, so that they can be differentiated.
+    Without it, the iteration may stop at a relative error of `enough`.
     """
 
     def __init__(
@@ -88,13 +91,14 @@ class March:
         first_rate: Tensor,
         guess: Start | None,
         adjoint: bool,
+        enough: float = 0.0,
     ) -> None:
         self._rate, self._memory, self.times = rate, memory, times
         self._call_times = times.to(rate.time_dtype)
         self._base, self._guess = base.detach(), guess
         self._first_rate = first_rate.detach()
         self._sweep = Sweep(memory, self._first_rate[..., None])
-        self._tolerance = Tolerance.of(rate.dtype)
+        self._tolerance = Tolerance.of(rate.dtype, 0.0 if adjoint else enough)
         self._graph, self._adjoint = torch.is_grad_enabled(), adjoint
         self._samples, self._count = first_rate.shape
         narrow = self._samples * self._count**2 <= NEWTON_ENTRIES
@@ -181,7 +185,8 @@ class March:
             if refresh:
                 size = torch.maximum(states.abs(), self._size)
                 rates, jacobian = self._rate.linearise(times, states, size)
-                feedback = Feedback.of(jacobian, self._memory, rows)
+                if feedback is None or not torch.equal(jacobian, feedback.jacobian):
+                    feedback = Feedback.of(jacobian, self._memory, rows)
             else:
                 inputs = states.to(self._rate.dtype, copy=True).requires_grad_(self._adjoint)
                 with torch.set_grad_enabled(self._graph):
@@ -192,6 +197,8 @@ class March:
                 offset = offset + apply(feedback.jacobian, (base - states)[..., None])
             updated = self._sweep.solve(rows, offset, feedback)[..., 0].add_(base)
             size = torch.maximum(updated.abs(), self._size)
+            if self._memory.coupled:  # its windows span so much time that iterates cross zero
+                size = size.cummax(0).values
             difference = (updated - states).abs_()
             badness = difference / size.clamp(min=1e-300)
             change = float(badness.max())

@@ -21,6 +21,8 @@ STAGES: dict[str, int] = {"trapezoid": 1, "pece": 2}
 CHUNK_ROWS = 64
 SHARED_CHUNK_ROWS = 256
 NARROW = 16
+# Collocation has few rows. With this many, a narrow solve to 1e-6 needs no exponentials.
+COUPLED_CHUNK_ROWS = 96
 # Chunks whose weights are formed in one go: their temporaries then stay in the cache.
 CHUNKS_AT_ONCE = 16
 
@@ -70,7 +72,8 @@ class Memory:
         steps = len(mesh) - 1
         self.rows = steps * self.stages
         self._even = even
-        longest = (SHARED_CHUNK_ROWS if even and width <= NARROW else CHUNK_ROWS) // self.stages
+        narrow = SHARED_CHUNK_ROWS if even else COUPLED_CHUNK_ROWS if self.coupled else CHUNK_ROWS
+        longest = (narrow if width <= NARROW else CHUNK_ROWS) // self.stages
         longest = steps if steps <= (longest if even else 2 * longest) else longest
         self._count = -(-steps // longest)
         length = -(-steps // self._count)

@@ -75,6 +75,7 @@ class Problem:
     origin: float = 0.0
     slope: Tensor | None = None
     collocation: int = 0
+    enough: float = 0.0  # the relative error at which an iteration without gradients may stop
 
     def solve(self, mesh: Tensor, guess: Guess | None = None, even: bool = False) -> Solution:
         """Solve on `mesh`, which is float64 and counts from the origin."""
@@ -123,7 +124,7 @@ class Problem:
         start: Start | None,
         adjoint: bool,
     ) -> March:
-        march = March(self.rate, memory, times, base, first_rate, start, adjoint)
+        march = March(self.rate, memory, times, base, first_rate, start, adjoint, self.enough)
         try:
             march.run()
         finally:  # also after an overflow, which is often the late sign of an instability
