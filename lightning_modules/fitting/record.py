@@ -86,7 +86,8 @@ class Record:
         windows = data.windows(length, 1, data.times.numel(), first)
         # Nothing tells a start that lies in a gap, or that has next to no samples after it.
         seen = windows.mask.any(-1)
-        rows = torch.nonzero(4 * seen.sum(1) >= seen.sum(1).median().clamp(min=1))[:, 0]
+        share = seen.sum(1) / seen.sum(1)[seen.any(1)].median()
+        rows = torch.nonzero(share >= (3 / 4 if len(windows) > 2 * most else 1 / 4))[:, 0]
         if len(rows) > most:
             rows = rows[eventful(events(windows).flatten(1).any(1)[rows], most)]
         ends = (seen[rows] * (windows.index + 1)).amax(1)

@@ -36,9 +36,10 @@ def linear(study: Study) -> Judged:
 
 @once
 def statics(study: Study) -> Judged:
-    record, best, _, bases = latent_linear(study)
+    record, best, ladders, bases = latent_linear(study)
     parts = [record.only(place) for place in range(len(bases))]
-    chains = [*map(orders.chosen, map(with_statics, bases, parts), parts)]
+    richest = [rungs[-1] for rungs in ladders]
+    chains = [*map(orders.chosen, map(with_statics, bases, richest, parts), parts)]
     same = all(new is old for new, old in zip(chains, bases, strict=True))
     return best if same else judged(joined(chains, record), record)
 

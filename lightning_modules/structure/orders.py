@@ -32,8 +32,12 @@ class Fitted(NamedTuple):
     fit: Fit[Simulation]
 
 
+def loss_of(found: Fitted) -> float:
+    return found.fit.loss
+
+
 def least(found: Iterable[Fitted]) -> Fitted:
-    return min(found, key=lambda each: each.fit.loss)
+    return min(found, key=loss_of)
 
 
 def driven(chain: Chain, record: Record) -> Chain:
@@ -126,7 +130,7 @@ def _progresses(new: Fitted, old: Fitted, record: Record) -> bool:
 
 def _finalists(screened: list[Fitted]) -> list[Fitted]:
     """The best, among them one with dead times and one without, since no fit passes between."""
-    ranked = sorted(screened, key=lambda each: each.fit.loss)
+    ranked = sorted(screened, key=loss_of)
     delayed = bool(ranked[0].chain.having(LAGS))
     other = [each for each in ranked if bool(each.chain.having(LAGS)) != delayed]
     return [*ranked[:FINALISTS], *(each for each in other[:1] if each not in ranked[:FINALISTS])]

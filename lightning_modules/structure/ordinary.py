@@ -50,7 +50,9 @@ def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
         return _with_history(study), None
     best = _best_polynomial(study)
     for hidden in range(1, MOST_HIDDEN + 1) if hides else ():
-        settled = study.structure.hidden < hidden - 1 and best.score.error < HOPELESS
+        # Latent states do the rest where a derivative has gained nothing, or has left little.
+        gained = study.structure.hidden == hidden - 1
+        settled = hidden > 1 and best.score.error < (MISFIT if gained else HOPELESS)
         if settled or best.score.whiteness > WHITE or count * (1 + hidden) > MOST_STATES:
             break
         deeper = with_angles(study.where(hidden=hidden), [*study.structure.angles], _alone(study))

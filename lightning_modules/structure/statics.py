@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,7 @@ from lightning_modules.structure.orders import (
     further_poles,
     is_noise,
     least,
+    loss_of,
     projected,
     refined,
 )
@@ -30,16 +31,18 @@ from lightning_modules.thresholds import HOPELESS
 SAMPLES_FOR_UNIT, FEWEST_UNITS, MOST_UNITS = 400, 3, 8
 # The steps that tell which of many starts are worth a full fit.
 SCREENING = 3
+# Butterworth filters of order 2 and 3 that delay by one unit of time: a pole of each pair.
+FILTERS = ([complex(-1, 1)], [complex(-2), complex(-1, math.sqrt(3))])
 # The most ways to share the poles between two blocks.
-MOST_SPLITS = 30
+MOST_SPLITS = 14
 # Resonances that are tried behind a sensor without a sign, for each decade, and their damping.
 PER_DECADE, DAMPINGS = 8, (0.15, 0.7)
 # The least share of the time that such a response has each sign.
 FOLDED = 0.1
 
 
-def with_statics(linear: Fitted, record: Record) -> list[Fitted]:
-    """For a record of one output: the linear chain, and then ever richer ones."""
+def with_statics(linear: Fitted, richest: Fitted, record: Record) -> list[Fitted]:
+    """For a record of one output: the chosen linear chain, and then ever richer ones."""
     found = [linear]
     if _may_be_rectified(linear, record):
         found += _folded(linear, record)
@@ -52,10 +55,10 @@ def with_statics(linear: Fitted, record: Record) -> list[Fitted]:
     if len(singles) > 1 and _gains(best := least(singles), base) and not _finished(best, record):
         other = bends[best is singles[0]]
         found.append(_trained(other(best, record), record))
-    if not _finished(least(found), record):
-        found += _between(linear, least(found), record)
     if _gains(least(found), base):
         found += _grown(least(found), record)[1:]
+    if base is linear and record.controls.size and not record.doses.any():
+        found += _two_blocks(linear, richest, least(found), record)
     return found
 
 
@@ -136,7 +139,7 @@ def _rectified(linear: Chain, record: Record) -> Fitted:
             plant = Plant([driven(blank.with_poles([pole, -rate / 3]), record)], record)
             fit = record.guessed(plant.holding(POLE)).minimised(SCREENING)
             screened.append(Fitted(plant.read(fit.model)[0], fit))
-    screened.sort(key=lambda each: each.fit.loss)
+    screened.sort(key=loss_of)
     return least(refined(each, record, 2 * STEPS) for each in screened[: 2 * FINALISTS])
 
 
@@ -148,38 +151,58 @@ def _splits(poles: list[complex]) -> Iterator[tuple[list[complex], list[complex]
             yield [groups[k] for k in first], [p for k, p in enumerate(groups) if k not in first]
 
 
-def _between(linear: Fitted, rival: Fitted, record: Record) -> list[Fitted]:
-    """A linear block, a curve and another linear block, which share the linear model's poles."""
-    chain = linear.chain
-    if not chain.offsets or record.doses.any():
+def _between(chain: Chain, early: list[complex], late: list[complex], record: Record) -> Fitted:
+    """A block with the `early` poles and the chain's dead times, a curve, and the `late` poles."""
+    blank = Chain((), chain.links[-1].having(LAGS), 0.0, chain.offsets, chain.degree)
+    source = driven(blank.with_poles(early), record)
+    signal = states_of(record.guessed(Plant([source], record).model))[:, 0]
+    second = replace(blank, values={Key(DIRECT): 0.0}, level=chain.level, source=source)
+    straight = projected(second.with_poles(late), record)
+    bent = replace(straight.chain, source=replace(source, sensor=_curve(signal, record)))
+    return straight._replace(chain=bent)
+
+
+def _two_blocks(linear: Fitted, richest: Fitted, rival: Fitted, record: Record) -> list[Fitted]:
+    """With a curve between them. They share a linear chain's poles, or the first is its dead time.
+
+    A misfit hides poles from the judge, so the `richest` linear chain is tried too.
+    """
+    if _finished(rival, record):
         return []
-    screened = []
-    for early, late in itertools.islice(_splits(chain.poles), MOST_SPLITS):
-        blank = replace(chain, values=chain.having(LAGS), level=0.0)
-        source = driven(blank.with_poles(early), record)
-        signal = states_of(record.guessed(Plant([source], record).model))[:, 0]
-        second = replace(chain, values={Key(DIRECT): 0.0}, source=source).with_poles(late)
-        straight = projected(second, record)
-        bent = replace(straight.chain, source=replace(source, sensor=_curve(signal, record)))
-        screened.append(refined(straight._replace(chain=bent), record, SCREENING))
-    screened.sort(key=lambda each: each.fit.loss)
-    hopeful = [each for each in screened if each.fit.loss < (1 + PROGRESS) * rival.fit.loss]
-    return [least(_trained(each, record) for each in hopeful[:FINALISTS])] if hopeful else []
+    chains = {each.chain.order: each.chain for each in (richest, linear)}.values()
+    starts = [
+        _between(chain, early, late, record)
+        for chain in chains
+        for early, late in itertools.islice(_splits(chain.poles), MOST_SPLITS)
+    ]
+    starts = sorted(starts, key=loss_of)[: 3 * FINALISTS]
+    lags = rival.chain.having(LAGS)
+    if (longest := max(lags.values(), default=0)) > record.finest:
+        prompt = rival.chain.changed({key: 0.0 for key in lags if 2 * lags[key] > longest})
+        for early in FILTERS:
+            poles = [pole / longest for pole in early]
+            starts.append(_between(prompt, poles, rival.chain.poles, record))
+    best = _best_of(starts, record)
+    return _grown(best, record) if best and _gains(best, linear) else []
+
+
+def _best_of(starts: Iterable[Fitted], record: Record) -> Fitted | None:
+    screened = sorted((refined(each, record, SCREENING) for each in starts), key=loss_of)
+    return min((_trained(each, record) for each in screened[:FINALISTS]), key=loss_of, default=None)
 
 
 def _extensions(chain: Chain, record: Record) -> Iterator[Chain]:
     """With a further section in one of its blocks, or with dead times."""
     fast = complex(-1, 1) / (2 * record.finest)
-    for poles in (*([pole] for pole in further_poles(record)[1:]), [fast, fast.conjugate()]):
+    for poles in (*([pole] for pole in further_poles(record)[-2:]), [fast, fast.conjugate()]):
         yield chain.extended(poles)
         if chain.source:
             yield replace(chain, source=chain.source.extended(poles))
     first = chain.links[-1]
     columns = {key.column for key in first.having(GAIN) if not record.doses[key.column]}
     lags = {Key(LAGS, 0, column): record.step / 2 for column in sorted(columns)}
-    if lags.keys() - first.values.keys():
-        delayed = first.changed(lags | first.having(LAGS))
-        yield replace(chain, source=delayed) if chain.source else delayed
+    changed = [first.changed(lags | first.having(LAGS))] if lags.keys() - first.values.keys() else []
+    yield from (replace(chain, source=each) if chain.source else each for each in changed)
 
 
 def _grown(start: Fitted, record: Record) -> list[Fitted]:
@@ -188,9 +211,14 @@ def _grown(start: Fitted, record: Record) -> list[Fitted]:
     while not _finished(last := found[-1], record):
         if sum(link.order for link in last.chain.links) >= MOST_ORDER:
             break
-        chains = _extensions(last.chain, record)
-        best = least(refined(_started(chain, record), record, SCREENING) for chain in chains)
-        if not _gains(best := _trained(best, record), last):
+        chain = last.chain
+        starts = [_started(each, record) for each in _extensions(chain, record)]
+        if chain.source:  # a pole on the wrong side of the curve gets across only by a fresh start
+            early, late = chain.source.poles, chain.poles
+            starts.append(_between(chain, [*early, complex(-max(map(abs, early)))], late, record))
+            starts.append(_between(chain, early, [*late, complex(-max(map(abs, late)))], record))
+        best = _best_of(starts, record)
+        if not (best and _gains(best, last)):
             break
         found.append(best)
     return found
