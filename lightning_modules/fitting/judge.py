@@ -65,11 +65,10 @@ def term_cost(term: Expr) -> float:
 def _mention(function: Expr) -> float:
     """What a function costs once, however many terms hold it. Its constants count apart."""
     parts = [*nodes([function])]
-    free = any(part.op == "parameter" for part in parts)
     nesting = max(0, sum(bool(part.args) for part in parts) - 2)
     # Beside a constant, x/(K + x) and 1/(K + x) say the same. The first is how it is written.
     nesting += function.op == "div" and function.args[0] == ONE
-    return (MENTION / 2 if free else MENTION) + nesting / 20 + FORCING * (TIME in parts)
+    return MENTION + nesting / 20 + FORCING * (TIME in parts)
 
 
 def description(terms: Sequence[Expr]) -> float:

@@ -9,10 +9,10 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import constant_sums
 from lightning_modules.stages.base import SolveStage, Stage, Standing
-from lightning_modules.structure.contest import EXACTLY, exact, is_noise
+from lightning_modules.structure.contest import EXACTLY, exact, is_noise, reweighed, unanchored
 from lightning_modules.structure.formulas import best_formula
 from lightning_modules.structure.sharing import leaks
-from lightning_modules.structure.shooting import shoot, window_lengths
+from lightning_modules.structure.shooting import MOST_SAMPLES, shoot, window_lengths
 
 # The search is for equations that a person would read.
 MOST_STATES = 24
@@ -59,6 +59,8 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
         lengths = window_lengths(study)
         length = lengths[max(0, len(lengths) - 2 + now.epoch)]
         fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
+        if is_noise(fit):
+            fit = reweighed(unanchored(now.study, fit.model, length, MOST_SAMPLES, whole=True))
         return fit.model, fit.mean
 
     return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=CHANCE)]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
@@ -22,6 +24,8 @@ HOPEFUL = 4.0
 # Longer windows are lost, as in chaos, if they raise the mean square this many times and past this.
 LOST_FACTOR = 5
 LOST = 0.1
+# A variance is drawn towards the common one, as if that had been seen in so many of its samples.
+PRIOR_SAMPLES = 4
 
 
 def unanchored(
@@ -51,6 +55,22 @@ def price_of(fit: Fit) -> float:
 
 def fitted(fit: Fit, steps: int = MORE_STEPS) -> Fit:
     return fit.minimised(steps, tolerance=fit.precision, floor=EXACTLY * fit.count / 100)
+
+
+def reweighed(fit: Fit) -> Fit:
+    """If its errors are noise, fitted again with each state of each window weighed by its own.
+
+    Otherwise a term could earn its place by following the noise where that is largest.
+    """
+    if not (is_noise(fit) and 0 < fit.loss < math.inf):
+        return fit
+    squares = np.square(fit.errors).sum(1, keepdims=True) / fit.mean
+    counts = fit.residual.seen.sum(1, keepdims=True)
+    pooled = (squares.sum(0) + PRIOR_SAMPLES) / (counts.sum(0) + PRIOR_SAMPLES)
+    if len(squares) > 1:
+        pooled = (squares + PRIOR_SAMPLES * pooled) / (counts + PRIOR_SAMPLES)
+    weights = fit.residual.weights / np.sqrt(pooled)
+    return fitted(replace(fit, residual=replace(fit.residual, weights=weights)))
 
 
 class Contest:
@@ -108,7 +128,7 @@ class Contest:
 
     def moved(self, fit: Fit, most: int = 3) -> "Contest":
         """Among the leaders, on the samples of this fit of the best."""
-        contest = Contest(self._sharpened(fitted(fit)))
+        contest = Contest(reweighed(self._sharpened(fitted(fit))))
         for leader in self.leaders(most, HOPEFUL)[1:]:
             contest.enter(contest.best.of(leader.model))
         return contest

@@ -17,6 +17,7 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import extents, strays
 from lightning_modules.fitting.regression import Regression, Response
 from lightning_modules.structure.contest import (
+    MORE_STEPS,
     Contest,
     exact,
     is_noise,
@@ -26,7 +27,8 @@ from lightning_modules.structure.contest import (
 from lightning_modules.structure.sharing import with_sharing
 from lightning_modules.structure.shooting import WINDOWS, window_lengths
 from lightning_modules.structure.sums import proposed_sums, seed_of
-from lightning_modules.thresholds import DENSE, ROUNDING, USUAL_DEGREE
+from lightning_modules.structure.terms import reselected
+from lightning_modules.thresholds import DENSE, ROUNDING, TINY, USUAL_DEGREE
 
 # Samples that the search looks at, and that its finalists are fitted to.
 SEARCH_SAMPLES = 800
@@ -41,9 +43,9 @@ SPARE_REGRESSIONS = 12
 # Of a regression's best sums, so many are simulated, if they are within so many units of cost.
 TRIED = 4
 WITHIN = 2.0
-FINALISTS = 5
+FINALISTS = 6
 # The cost of a model that strays all of the time: enough to decide between those that fit alike.
-STRAYING = 1.5
+STRAYING = 3.0
 
 
 def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
@@ -61,14 +63,27 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
                 break
             contest = longer
             reached = length
-        if length == lengths[-1] or not is_noise(contest.best):
+        if not is_noise(contest.best):
             search.improve(contest, rounds=3 if length in (lengths[0], lengths[-1]) else 1)
         if exact(contest.best):
             break
+    if is_noise(contest.best) and not exact(contest.best):
+        contest = contest.moved(contest.best)
+        search.improve(contest, rounds=3)
     if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
-        final = unanchored(study, contest.best.model, reached, FINAL_SAMPLES)
-        contest = contest.moved(final, FINALISTS)
+        contest = _on_more_samples(study, contest, start, reached)
     return _most_plausible(study, contest)
+
+
+def _on_more_samples(study: OrdinaryStudy, contest: Contest, start: Model, length: int) -> Contest:
+    """These may tell the leaders apart, and show monomials that were too faint for the search."""
+    contest = contest.moved(unanchored(study, contest.best.model, length, FINAL_SAMPLES), FINALISTS)
+    if not exact(contest.best):
+        floor = TINY * contest.best.count * (not is_noise(contest.best))
+        contest.enter(reselected(contest.best, study.library, MORE_STEPS, floor))
+    if not start.networks:
+        contest.enter(contest.best.of(start))
+    return contest
 
 
 def _most_plausible(study: OrdinaryStudy, contest: Contest) -> Fit:
