@@ -118,8 +118,8 @@ def _hill(x: Expr, order: int, extent: Extent) -> Shape:
 def _anywhere(x: Expr, extent: Extent) -> list[Shape]:
     swing = extent.swing
     growth = Span(0.2 / swing, min(40 / swing, 100 / extent.size), 8)
-    steepness = Span(1.5 / swing, 60 / swing, 4)
-    threshold = Span(extent.low - swing / 2, extent.high + swing / 2, 9, even=True)
+    steepness = Span(0.6 / swing, 60 / swing, 5)
+    threshold = Span(extent.low - 2 * swing, extent.high + 2 * swing, 16, even=True)
     sigmoid = ONE / (ONE + call("exp", FIRST * (x - SECOND)))
     found = [_hill(x, 2, extent), _hill(x, 4, extent)]
     found += [Shape(sigmoid, (span, threshold)) for span in (steepness, steepness.negated())]

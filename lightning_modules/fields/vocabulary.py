@@ -131,18 +131,17 @@ def vocabulary(plain: Sequence[Expr], extents: Mapping[Expr, Extent], name: str 
     angles = [x for x in variables if x.op == "state" and extents[x].turns]
     for first, second in itertools.combinations(angles, 2):
         shapes += [Shape(call(function, first - second)) for function in WAVES[:2]]
-    found = dict.fromkeys(plain, ())
+    found: list[tuple[Expr, tuple[Span, ...]]] = [(expr, ()) for expr in plain]
     for shape in shapes:
         factors = monomials(variables, min(shape.room, most))
         factors += [shape.lead * factor for factor in factors if degree(factor) <= 1]
-        for factor in factors:
-            if not _cancels(factor, shape.expr):
-                found.setdefault(times(factor, shape.expr), shape.spans)  # type: ignore[arg-type]
+        usable = (factor for factor in factors if not _cancels(factor, shape.expr))
+        found += [(times(factor, shape.expr), shape.spans) for factor in usable]
     fixed = [shape.expr for shape in shapes if not shape.spans]
-    found |= dict.fromkeys(_products_of_waves(fixed, len(angles)), ())
+    found += [(expr, ()) for expr in _products_of_waves(fixed, len(angles))]
     return [
         _with_block(expr, spans, f"{INSIDE} {name}.{index}")
-        for index, (expr, spans) in enumerate(found.items())
+        for index, (expr, spans) in enumerate(dict.fromkeys(found))
     ]
 
 

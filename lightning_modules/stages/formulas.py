@@ -9,26 +9,29 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import constant_sums
 from lightning_modules.stages.base import SolveStage, Stage, Standing
-from lightning_modules.structure.contest import EXACTLY, exact, is_noise, reweighed, unanchored
+from lightning_modules.structure.contest import exact, is_noise, reweighed, unanchored
 from lightning_modules.structure.formulas import best_formula
 from lightning_modules.structure.sharing import leaks
 from lightning_modules.structure.shooting import MOST_SAMPLES, shoot, window_lengths
+from lightning_modules.structure.terms import by_matching
 
 # The search is for equations that a person would read.
 MOST_STATES = 24
 # So many powers of one variable, with the same other factors, may be the start of a series.
 SERIES = 3
+# A polynomial with an error below this is the truth, and no series.
+SOLVED = 1e-15
 # Forecasts from noisy starts can make a right equation's held-out error this many times a wrong one's.
 CHANCE = 4.0
 
 
 def formula_stages(study: OrdinaryStudy) -> list[Stage]:
     def wanted(now: Standing) -> bool:
-        if not _may_start_from(now) or now.best.networks:
-            return False
         error = now.best_score.error
-        if error > study.options["threshold"] or (error > EXACTLY and _holds_series(now.best)):
-            return True
+        if not _on_library(now):  # latent states may be standing in for a function
+            return error > study.options["threshold"] and not study.observed().names.controls
+        if error > study.options["threshold"] or (error > SOLVED and _may_be_series(now.best)):
+            return not now.best.networks
         return leaks(now.best, constant_sums(study))
 
     return _stages(study, "formulas", wanted)
@@ -36,7 +39,7 @@ def formula_stages(study: OrdinaryStudy) -> list[Stage]:
 
 def replacing_stages(study: OrdinaryStudy) -> list[Stage]:
     def wanted(now: Standing) -> bool:
-        return _may_start_from(now) and bool(now.best.networks)
+        return _on_library(now) and bool(now.best.networks)
 
     return _stages(study, "formulas for the network", wanted)
 
@@ -45,9 +48,11 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
     options = study.options
     if study.structure.domain or options["field"] != "default" or not options["finish"]:
         return []
+    if len(study.library.blank.system.states) > MOST_STATES:
+        return []
 
     def solve(now: Standing) -> tuple[Model, float]:
-        fit = best_formula(now.study, now.best)
+        fit = best_formula(now.study, now.best if _on_library(now) else by_matching(now.study))
         new = now.study.trial(fit.model)
         # Errors that are noise leave the held-out data little to say, but for their own chance.
         sure = is_noise(fit) or exact(fit)
@@ -66,18 +71,24 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
     return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=CHANCE)]
 
 
-def _may_start_from(now: Standing) -> bool:
+def _on_library(now: Standing) -> bool:
+    """Whether the best model is the library's blank one, with terms or a network added."""
     own = now.best.system
     blank = now.study.library.blank.system
     same = (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
-    plain = not (own.jumps or own.starts or own.start_prior or own.statements)
-    return bool(now.winner) and same and plain and len(own.states) <= MOST_STATES
+    return same and not (own.jumps or own.starts or own.start_prior or own.statements)
 
 
-def _holds_series(model: Model) -> bool:
-    groups: Counter[tuple] = Counter()
-    for rate, expr in model.system.terms:
-        factors = operands(expr, "mul")
-        for variable in {f for term in model.system.terms for f in operands(term.expr, "mul")}:
-            groups[rate, variable, *(factor for factor in factors if factor != variable)] += 1
-    return max(groups.values(), default=0) >= SERIES
+def _may_be_series(model: Model) -> bool:
+    """Whether a rate has many terms, or several that differ only in the power of one variable."""
+    terms = [(rate, operands(expr, "mul")) for rate, expr in model.system.terms]
+    variables = {factor for _, factors in terms for factor in factors}
+    powers = Counter(
+        (rate, variable, *(factor for factor in factors if factor != variable))
+        for rate, factors in terms
+        for variable in variables
+    )
+    lengths = Counter(rate for rate, _ in terms)
+    return (
+        max(powers.values(), default=0) >= SERIES or max(lengths.values(), default=0) > 2 * SERIES
+    )

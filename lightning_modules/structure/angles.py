@@ -10,8 +10,8 @@ from lightning_modules.fields.library import waves
 from lightning_modules.fields.shapes import LEAST_SWING, MOST_SWING
 from lightning_modules.fitting.matching import Samples, features, regression
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.structure.terms import PRICES, Choices
-from lightning_modules.thresholds import EXACT, ROUNDING, STRUCTURE_EARNS
+from lightning_modules.structure.terms import PRICES, Choices, by_matching
+from lightning_modules.thresholds import EXACT, HOPELESS, ROUNDING, STRUCTURE_EARNS
 
 # Every subset of the candidate angles is tried, on so many samples.
 MOST_ANGLES = 4
@@ -60,6 +60,7 @@ def find_angles(study: OrdinaryStudy, left: float) -> tuple[list[int], float]:
     wrapped = [wrap[0] for wrap in study.structure.wraps]
     turning = [place for place in _swinging(study, math.pi) if place not in wrapped]
     best = wrapped
+    least = left
     for count in range(1, len(turning) + 1):
         for further in itertools.combinations(turning, count):
             angles = sorted([*wrapped, *further])
@@ -67,10 +68,18 @@ def find_angles(study: OrdinaryStudy, left: float) -> tuple[list[int], float]:
             inputs = [*plain, *waves([*map(study.phase, angles)])]
             values = features(blank, inputs, samples.inputs.device)
             share = unexplained(samples._replace(inputs=values(samples.inputs).T))
-            if share < (math.sqrt(STRUCTURE_EARNS) if best else STRUCTURE_EARNS**1.5) * left:
+            if share < (math.sqrt(STRUCTURE_EARNS) if best else STRUCTURE_EARNS**1.5) * least:
                 best = angles
-                left = share
-    return best, left
+                least = share
+    if best != wrapped and not _earns(with_angles(study, best), with_angles(study, wrapped)):
+        return wrapped, left
+    return best, least
+
+
+def _earns(turning: OrdinaryStudy, plain: OrdinaryStudy) -> bool:
+    """Whether held-out data prefer the polynomial in further angles, or can judge neither."""
+    new, old = (study.trial(by_matching(study)) for study in (turning, plain))
+    return old.score.error > HOPELESS or new.score.error < STRUCTURE_EARNS * old.score.error
 
 
 def find_sines(study: OrdinaryStudy, noisy: bool) -> tuple[list[int], bool]:

@@ -13,8 +13,8 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import tuned
 from lightning_modules.thresholds import TINY, WHITE
 
-# A mean square that is as good as none: a solver's own error, and that of data with 8 digits.
-EXACTLY = 1e-15
+# A mean square that is as good as none, since it is the solver's own.
+EXACTLY = 1e-19
 # Each further term of a series cuts a tiny and smooth misfit severalfold, whether it is true or not.
 SERIES_PRICE = 1.5
 # Steps that every entry gets, and those more for one that is within so many units of the best.
@@ -49,7 +49,7 @@ def is_noise(fit: Fit, state: int | None = None) -> bool:
 
 
 def price_of(fit: Fit) -> float:
-    series = fit.mean < TINY and not is_noise(fit)
+    series = fit.mean < (TINY**2 if is_noise(fit) else TINY)
     return max(judge.price(fit), SERIES_PRICE * series)
 
 

@@ -17,9 +17,11 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import extents, strays
 from lightning_modules.fitting.regression import Regression, Response
 from lightning_modules.structure.contest import (
+    EXACTLY,
     MORE_STEPS,
     Contest,
     exact,
+    fitted,
     is_noise,
     price_of,
     unanchored,
@@ -28,7 +30,7 @@ from lightning_modules.structure.sharing import with_sharing
 from lightning_modules.structure.shooting import WINDOWS, window_lengths
 from lightning_modules.structure.sums import proposed_sums, seed_of
 from lightning_modules.structure.terms import reselected
-from lightning_modules.thresholds import DENSE, ROUNDING, TINY, USUAL_DEGREE
+from lightning_modules.thresholds import DENSE, HOPELESS, MOST_CANDIDATES, TINY, USUAL_DEGREE
 
 # Samples that the search looks at, and that its finalists are fitted to.
 SEARCH_SAMPLES = 800
@@ -36,6 +38,7 @@ FINAL_SAMPLES = 2**13
 MATCHED_ROWS = 400
 # Samples in the shortest window, which forgives any model that matching has proposed.
 SHORTEST = 4
+PAIR = 2
 # A rate's shapes are of this many variables at most, so that the search grows as the states do.
 MOST_VARIABLES = 4
 # Regressions that a whole search may solve, beyond two for each rate.
@@ -56,6 +59,13 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
         lengths = [SHORTEST, *lengths]
     reached = lengths[0]
     contest = search.opening(reached)
+    if contest.best.mean > HOPELESS / 10 and not (is_noise(contest.best) or study.structure.hidden):
+        coarse = search.from_sample_to_sample()
+        contest.enter(contest.best.of(coarse.best.model))
+        if contest.best.mean > HOPELESS:
+            contest = coarse
+            reached = PAIR
+            lengths = sorted({PAIR, SHORTEST, *lengths})
     for length in lengths:
         if length > reached:
             longer = contest.moved(unanchored(study, contest.best.model, length, SEARCH_SAMPLES))
@@ -107,7 +117,7 @@ class _Search:
         study = self._study
         known = extents(study)
         own = [term.expr for term in self._start.system.terms if term.rate == rate]
-        own = [expr for expr in own if not any(n.op == "parameter" for n in nodes([expr]))]
+        own = [expr for expr in own if expr in study.library.candidates]
         uses = [leaf for expr in own for leaf in nodes([expr]) if leaf in known]
         # An angle that is known to be one acts through the library's sines and cosines alone.
         angles = [*(study.options["angles"] or ()), *(wrap[0] for wrap in study.structure.wraps)]
@@ -151,6 +161,20 @@ class _Search:
             self._try(contest, rate, each, price)
         return contest
 
+    def from_sample_to_sample(self) -> Contest:
+        """For samples too far apart for derivatives: a whole polynomial, which is then thinned."""
+        library = self._study.library
+        fit = unanchored(self._study, library.blank, PAIR, SEARCH_SAMPLES)
+        for highest in (1, 2):
+            terms = library.terms(highest)
+            if len(terms) < min(fit.count / 8, MOST_CANDIDATES / 4):
+                fit = fitted(
+                    fit.of(fit.model.with_terms(dict.fromkeys(terms, 0.0) | fit.model.terms))
+                )
+        contest = Contest(fit)
+        contest.enter(reselected(fit, library, MORE_STEPS, TINY * fit.count))
+        return contest
+
     def improve(self, contest: Contest, rounds: int) -> None:
         """Ask of each rate in turn what the simulation lacks, until none has anything to change."""
         asked: dict[int, tuple] = {}
@@ -176,7 +200,7 @@ class _Search:
 
     def _sums(self, rate: int, regression: Regression, price: float, model: Model) -> list[Sum]:
         forms = self._forms[rate]
-        floor = ROUNDING * float(regression.target @ regression.target)
+        floor = EXACTLY * float(regression.target @ regression.target) * 100
         found = proposed_sums(forms, regression, price, floor, [seed_of(forms, model, rate)])
         return [each._replace(loss=each.loss + floor) for each in found]
 

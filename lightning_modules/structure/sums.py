@@ -17,8 +17,11 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.regression import Regression
 
 # For sets with no shape, one, and more: how many of a size are settled at once, and then varied.
-SETTLED = (3, 8, 4)
-VARIED = (2, 3, 2)
+SETTLED = (4, 8, 4)
+VARIED = (3, 3, 2)
+# So many terms with constants are settled if each leaves less than this share of a set's loss.
+MOST_NEAR = 24
+NEARLY_ALL = 0.03
 # Sets that are this many terms larger than the best one are only passed through, on the way down.
 BEYOND = 2
 # The most terms in a polynomial that the search begins from, and the most that it climbs to.
@@ -99,12 +102,15 @@ class _Search:
         most = min(LARGEST_SEED, len(self._regression.target) // 3)
         return [dict.fromkeys(each, np.zeros(0)) for each in sets if len(each) <= most]
 
-    def offer(self, places: Places, estimate: float) -> None:
+    def _filed(self, places: Places) -> tuple[tuple, tuple[int, int]]:
         key = tuple(sorted(places))
-        level = len(key), min(len(SETTLED) - 1, sum(self._shaped[k] for k in key))
+        return key, (len(key), min(len(SETTLED) - 1, sum(self._shaped[k] for k in key)))
+
+    def offer(self, places: Places, estimate: float) -> None:
+        key, level = self._filed(places)
         offers = self._offers[level]
         if key not in self._sets[level] and estimate < offers.get(key, (np.inf,))[0]:
-            offers[key] = estimate, {k: places[k] for k in key}
+            offers[key] = estimate, places
 
     def run(self) -> list[Sum]:
         largest = max(MOST_TERMS, *(size for size, _ in self._offers))
@@ -121,6 +127,18 @@ class _Search:
     def _worth(self, found: _Set) -> float:
         return judge.criterion(found.loss, found.cost, self._price, self._floor)
 
+    def _hopeless(self, cost: float) -> bool:
+        """Whether a set would lag far behind even with no loss."""
+        least = judge.criterion(0, cost - 1, self._price, self._floor)
+        return least > self._worth(self._best)
+
+    def _settle(self, places: Places) -> None:
+        key, level = self._filed(places)
+        self._offers[level].pop(key, None)
+        if key not in self._sets[level]:
+            self._sets[level][key] = found = self._settled({k: places[k] for k in key})
+            self._best = min(self._best, found, key=self._worth)
+
     def _visit(self, size: int) -> None:
         passing = size >= len(self._best.places) + BEYOND
         for shapes, (settled, varied) in enumerate(zip(SETTLED, VARIED, strict=True)):
@@ -128,18 +146,17 @@ class _Search:
             sets = self._sets[size, shapes]
             for key in sorted(offers, key=lambda key: offers[key][0])[: 2 if passing else settled]:
                 estimate, places = offers.pop(key)
-                # Only constants that are still on their grid can do much better than estimated.
                 rivals = sorted(map(self._worth, sets.values()))
                 if len(rivals) < settled or estimate < rivals[settled - 1] + 2 * self._price:
-                    sets[key] = self._settled(places)
-                    self._best = min(self._best, sets[key], key=self._worth)
+                    self._settle(places)
             leading = sorted(sets, key=lambda key: self._worth(sets[key]))
-            for key in leading[: 1 if passing else varied]:
+            for rank, key in enumerate(leading[: 1 if passing else varied]):
                 if key not in self._varied and np.isfinite(sets[key].loss):
                     self._varied.add(key)
-                    self._vary(sets[key], adding=not passing or shapes == 0)
+                    adding = not (passing and shapes) and not self._hopeless(sets[key].cost + 1)
+                    self._vary(sets[key], adding, thorough=not passing and shapes * (1 + rank) <= 1)
 
-    def _vary(self, found: _Set, adding: bool) -> None:
+    def _vary(self, found: _Set, adding: bool, thorough: bool) -> None:
         """Offer the sets with one term less or more, with their losses to first order."""
         norms = np.linalg.norm(found.columns, axis=1) + 1e-300
         basis, triangle = np.linalg.qr(found.columns.T / norms)
@@ -158,11 +175,20 @@ class _Search:
         losses = (left @ left - np.maximum.reduceat(gains, self._firsts[:-1])).clip(min=0)
         worths = np.log(losses + self._floor + 1e-300) + self._price * (found.cost + self._costs)
         worths[[*found.places]] = np.inf
+        ranked = worths.argsort(kind="stable")[: np.isfinite(worths).sum()]
+
+        def grown(k: int) -> Places:
+            point = gains[self._firsts[k] : self._firsts[k + 1]].argmax()
+            return found.places | {k: self._grids[k][point]}
+
         for shaped in (False, True):
-            kind = np.flatnonzero((self._shaped == shaped) & np.isfinite(worths))
-            for k in kind[worths[kind].argsort(kind="stable")[: SETTLED[shaped]]].tolist():
-                point = gains[self._firsts[k] : self._firsts[k + 1]].argmax()
-                self.offer(found.places | {k: self._grids[k][point]}, worths[k])
+            for k in ranked[self._shaped[ranked] == shaped][: SETTLED[shaped]].tolist():
+                self.offer(grown(k), worths[k])
+        # Where a term leaves so little, that may be all its grid's doing, and only settling tells.
+        near = (losses < NEARLY_ALL * (left @ left)) & (np.diff(self._firsts) > 1)
+        for k in ranked[near[ranked]][: MOST_NEAR * thorough].tolist():
+            if not self._hopeless(found.cost + self._costs[k]):
+                self._settle(grown(k))
 
     def _gains(self, basis: np.ndarray, left: np.ndarray) -> np.ndarray:
         """What each point of the grids would take off the loss, with a constant between it and the next."""
