@@ -1,4 +1,4 @@
-# Second config: a Neural ODE on windows of 20 samples, trained through dopri5
+# Second config: a Neural ODE on windows of 10 samples, trained through dopri5
 model:
   class_path: lightning_modules.NeuralODE
   init_args:
@@ -6,10 +6,10 @@ model:
     angles: []
     interpolation: cubic
     method: dopri5
-    window: 20
+    window: 10
     finish: false
-    epochs: 5
-    steps: 100
+    epochs: 10
+    steps: 500
     learning_rate: 1.0e-2
     learning_rate_decay: 0.01
     weight_decay: 1.0e-5

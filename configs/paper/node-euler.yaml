@@ -1,4 +1,4 @@
-# Second config: a Neural ODE on windows of 20 samples, trained through euler
+# Second config: a Neural ODE on windows of 10 samples, trained through euler
 model:
   class_path: lightning_modules.NeuralODE
   init_args:
@@ -6,10 +6,10 @@ model:
     angles: []
     interpolation: cubic
     method: euler
-    window: 20
+    window: 10
     finish: false
     epochs: 10
-    steps: 100
+    steps: 500
     learning_rate: 1.0e-2
     learning_rate_decay: 0.01
     weight_decay: 1.0e-5
