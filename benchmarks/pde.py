@@ -1,6 +1,8 @@
 """FNODE on PDEs.
 
 python benchmarks/pde.py [kdv] [dr] [ks] [ns] [resolution] [own] [files] [--data FOLDER]
+
+`paper-ns` and `paper-ns-mlp` fit Navier-Stokes at the paper's forcing, on a few trajectories.
 """
 
 import argparse
@@ -51,6 +53,16 @@ def system(name: str) -> None:
             fitted.equation,
         )
     row("the true equation on this grid", true_equation(name), 0, "", "", "")
+
+
+def paper_forcing(*args: str) -> None:
+    header("ns-paper", "Test MSE", "Diverged", "Seconds", "Equation")
+    PartialData("ns-paper", 3, 1, 2).splits  # noqa: B018
+    counts = ("--data.trajectories", 3, "--data.validation_trajectories", 1)
+    fitted = fit("fnode/ns", "--data.system", "ns-paper", *counts, *args)
+    found = fitted.test("--data.test_trajectories", 2)
+    name = "MLP" if args else "default"
+    row(name, found["test/mse"], found["test/diverged"], fitted.seconds, fitted.equation)
 
 
 def resolution() -> None:
@@ -147,6 +159,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     tables = {"resolution": resolution, "own": own, "files": lambda: files(args.data)}
+    tables |= {"paper-ns": paper_forcing, "paper-ns-mlp": lambda: paper_forcing(*CASES["MLP"])}
     for name in args.tables:
         tables[name]() if name in tables else system(name)
 

@@ -34,7 +34,9 @@ def solve(
     """From y0 (trajectories, *grid), with 2/3 dealiasing, to (trajectories, samples, *shape, 1)."""
 
     def rest(spectrum: Tensor, u: Tensor) -> Tensor:
-        return grid.transform(system.nonlinear(Derivatives(grid, spectrum[0, :, 0]), u))[None, :, None]
+        return grid.transform(system.nonlinear(Derivatives(grid, spectrum[0, :, 0]), u))[
+            None, :, None
+        ]
 
     kept = grid.within([(n - 1) // 3 for n in grid.shape])
     linear = system.linear(grid)[None]
@@ -59,12 +61,12 @@ class PartialData(GeneratedData):
         """A generated PDE under Gaussian random controls.
 
         Args:
-            system: kdv, dr, ks or ns.
+            system: kdv, dr, ks, ns, or ns-paper, which has ten times the forcing.
             trajectories: For training.
             validation_trajectories: For validation.
             test_trajectories: For the test, which is always clean.
             samples: In time. By default 1000.
-            points: Along each axis. By default 64, or 32 for ns. A test may use more than the fit.
+            points: Along each axis. By default 64, or 32 for ns. A test may use more.
             noise: Its standard deviation, as a share of the mean absolute value.
             seed: Of the initial states, the controls and the noise.
         """

@@ -25,7 +25,7 @@ from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.discretised import CACHED_BLOCK
 from lightning_modules.flows.partial import PartialFlow, input_table, sampling_of
-from lightning_modules.thresholds import DENSE
+from lightning_modules.thresholds import DENSE, NOISY
 from solvers.spectral.space import Operator
 
 # Points in the table of samples.
@@ -33,6 +33,9 @@ SAMPLES = 2**18
 # A fit's own roll-outs: their grid points in all, and the samples that each is cut from.
 POINTS = 2**11
 SPAN = 1000
+# On a fine grid that is fewer samples: so many values, or the fewest that tell models apart.
+SPAN_VALUES = 2**20
+SHORTEST_SPAN = 40
 # The samples that are compared in a validation roll-out, and in a window of shooting.
 VALIDATION_TIMES = 40
 SHOOTING_TIMES = 25
@@ -54,6 +57,10 @@ class FieldFit(Fit[Simulation[PartialFlow]]):
     def noise(self) -> Noise:
         found = Noise.of(self.errors, self.residual.seen)
         return found._replace(count=np.minimum(found.count, WINDOW_WORTH * len(self.starts)))
+
+
+def _span(data: Trajectories) -> int:
+    return min(SPAN, max(SHORTEST_SPAN, SPAN_VALUES // math.prod(data.grid)))
 
 
 def _thinned(data: Trajectories, first: int, most: int, domain: Domain) -> Trajectories:
@@ -161,6 +168,12 @@ class PartialStudy(OrdinaryStudy):
         return lost > 0.2 * float(self.targets_of_samples.error.mean())
 
     @property
+    def far_apart(self) -> bool:
+        """Whether the snapshots are too few for time derivatives."""
+        quick = float(self.targets_of_samples.band.max()) > DENSE
+        return self.without_midpoints.roughness > NOISY and (quick or not self.has_noise)
+
+    @property
     def without_midpoints(self) -> Self:
         return replace(self, fill=None, doublings=0)
 
@@ -174,7 +187,7 @@ class PartialStudy(OrdinaryStudy):
     def runs_of(self, data: Trajectories) -> Trajectories:
         """A few of the trajectories, smoothed if they are noisy."""
         most = max(2, min(8, POINTS // math.prod(data.grid)))
-        data = data.windows(SPAN, 1, most, (data.context - 1).clamp(min=0))
+        data = data.windows(_span(data), 1, most, (data.context - 1).clamp(min=0))
         data = replace(data, control=data.control.with_degree(self.structure.degree))
         if not self.has_noise:
             return _thinned(data, 0, VALIDATION_TIMES, self.domain)
@@ -191,7 +204,7 @@ class PartialStudy(OrdinaryStudy):
         data = self.observed(whole)
         domain = model.system.domain
         assert domain is not None
-        typical = min(SPAN, int(data.lengths.median()))
+        typical = min(_span(data), int(data.lengths.median()))
         span = ONE_STEP if length <= ONE_STEP else ONE_STEP + typical // 4
         span = min(span, LONGEST_MEASURED) if domain.measured else span
         count = max(4, POINTS // math.prod(data.grid))

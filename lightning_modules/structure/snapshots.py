@@ -12,7 +12,7 @@ from lightning_modules.fitting.partial import ONE_STEP, SPAN, FieldFit, PartialS
 from lightning_modules.structure.field_terms import of_diffusion, of_formulas, of_slow_modes
 from lightning_modules.structure.terms import PRICES, reselected
 from lightning_modules.structure.walls import freed, settled
-from lightning_modules.thresholds import DENSE, NOISY, TINY
+from lightning_modules.thresholds import TINY
 
 # The most candidates, times the values at one time in the windows, whose sensitivities are taken.
 MOST_OFFERED = 2**18
@@ -25,16 +25,9 @@ TOO_COARSE = 100
 NEARLY_WHITE = 0.95
 
 
-def far_apart(study: PartialStudy) -> bool:
-    """Whether the snapshots are too few for time derivatives."""
-    plain = study.without_midpoints
-    quick = float(plain.targets().band.max()) > DENSE
-    return plain.roughness > NOISY and (quick or not study.has_noise)
-
-
 def network_may_help(study: PartialStudy, model: Model) -> bool:
     """It needs derivatives, and a misfit, which smoothed validation data always show."""
-    coarse = far_apart(study) and study.roughness > TOO_COARSE * study.trial(model).score.error
+    coarse = study.far_apart and study.roughness > TOO_COARSE * study.trial(model).score.error
     if study.has_sensors or coarse:
         return False
     return not (study.has_noise and _is_noise(study.shooting(model, SPAN, 0)))
@@ -53,7 +46,7 @@ def by_shooting(study: PartialStudy, model: Model, whole: bool = False) -> Field
     networks = {name: model.parameters[name] for name in model.networks}
     model = model.held(*(name for name in model.parameters.blocks if name not in networks))
     # Between sensors a start is a guess, which only a longer window forgets.
-    lengths = [ONE_STEP] * (far_apart(study) and not study.has_sensors)
+    lengths = [ONE_STEP] * (study.far_apart and not study.has_sensors)
     lengths += [SPAN] * (study.has_noise or bool(study.domain.walls) or not lengths)
     for length in lengths:
         fit = study.shooting(freed(model), length, 0, whole)
@@ -89,7 +82,7 @@ def _best_minimised(fits: Sequence[FieldFit], price: float, floor: float) -> Fie
 
 def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: bool) -> FieldFit:
     """Terms may always be dropped. They are added where matching could not be trusted."""
-    doubtful = far_apart(study) or study.has_noise or study.has_sensors
+    doubtful = study.far_apart or study.has_noise or study.has_sensors
     adds = doubtful and fit.loss > floor and not _is_noise(fit)
     fit = _reselected(study, fit, _offered(study, fit) if adds else (), floor)
     shaped = any(judge.functions_in(term.expr) for term in fit.model.system.terms)
