@@ -62,13 +62,15 @@ class TrajectoryData(LightningDataModule):
             self._splits = self.make_splits()
         return self._splits
 
-    def clean(self, masks: bool, saturates: bool) -> Findings:
+    def clean(self, masks: bool, saturates: bool, cusps: bool) -> Findings:
         """From now on the splits are of the data as `cleaned` gives them."""
         splits = self._as_read = self._as_read or self.splits
         read = splits.whole or splits.train
-        whole, findings = cleaned(read, masks, saturates=saturates)
+        whole, findings = cleaned(read, masks, saturates=saturates, cusps=cusps)
         self._splits = splits if whole is read else split_alike(splits, whole)
-        self._saturated = split_alike(splits, cleaned(read, masks)[0]) if findings.limits else None
+        self._saturated = (
+            split_alike(splits, cleaned(read, masks, cusps=cusps)[0]) if findings.limits else None
+        )
         return findings
 
     @property

@@ -37,6 +37,7 @@ def cleaned(
     masks: bool = True,
     wraps: Sequence[Wrap] | None = None,
     saturates: bool = False,
+    cusps: bool = True,
 ) -> tuple[Trajectories, Findings]:
     """`data` itself if nothing is found.
 
@@ -45,6 +46,7 @@ def cleaned(
         masks: Whether cells may be set aside.
         wraps: Those of a fitted model, for new data. Then none are sought.
         saturates: Whether the cells at a sensor's limit are set aside too.
+        cusps: Whether trajectories may well start in one, as those with memory do.
     """
     if data.grid:
         return data, Findings()
@@ -67,7 +69,7 @@ def cleaned(
             notes.append(f"{name!r} is an angle in {unit} that wraps, and was unwrapped.")
         if masks and column.testable:
             column.drop(
-                _unprompted(column.kept, outliers.spikes(column.unwrapped), moves), "spikes"
+                _unprompted(column.kept, outliers.spikes(column.unwrapped, cusps), moves), "spikes"
             )
         if masks and column.testable and saturates:
             for limit in outliers.limits(column.kept, bool(data.names.controls)):
@@ -132,9 +134,13 @@ def _control_moves(data: Trajectories) -> np.ndarray:
 
 def _unprompted(series: Series, places: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """Without those that follow a control's jumps so often that they are the response to it."""
+    if len(places) == 0:
+        return places
     after = moves[series.rows[places], series.samples[places]]
     jumps = (moves[:, 1:] & ~moves[:, :-1]).sum((0, 1))
-    return places[~(after & (3 * after.sum(0) >= jumps)).any(-1)]
+    response = (after & (3 * after.sum(0) >= jumps)).any(-1)
+    before_first_dose = (series.samples[places] == 0) & moves[series.rows[places], 1].any(-1)
+    return places[~(response | before_first_dose)]
 
 
 def _unwrapped(series: Series, period: float) -> Series:
@@ -148,13 +154,17 @@ def _turn(series: Series) -> tuple[float, float] | None:
     """The range of an angle that wraps: it stays inside, and its jumps are whole turns."""
     if series.size < FEWEST_KEPT:
         return None
-    least, most = np.quantile(series.values, [0.02, 0.98])
-    steps = series.steps
+    if not (abs(series.steps) > math.pi).any():
+        return None
+    # A spike is two jumps, and either may happen to be a turn.
+    series = series.take(np.delete(np.arange(series.size), outliers.spikes(series)))
+    least = np.quantile(series.values, 0.02)
     for period in (2 * math.pi, 360.0):
         low = -period / 2 if least < -OVERSHOOT * period else 0.0
-        inside = least > low - OVERSHOOT * period and most < low + (1 + OVERSHOOT) * period
-        jumps = np.flatnonzero(abs(steps) > period / 2)
-        if inside and len(jumps):
+        inside = abs(series.values - low - period / 2) < (0.5 + OVERSHOOT) * period
+        jumps = np.flatnonzero(abs(series.steps) > period / 2)
+        jumps = jumps[inside[jumps] & inside[jumps + 1]]
+        if inside.mean() > 0.98 and len(jumps):
             before = np.nan_to_num(abs(series.roughness()[jumps]))
             after = np.nan_to_num(abs(_unwrapped(series, period).roughness()[jumps]))
             if np.median(after) < np.median(before) / 5:

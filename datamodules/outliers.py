@@ -13,6 +13,8 @@ ABRUPT = 3.0
 VISIBLE = 0.01
 # More samples in a row than this that are off to one side are a transient.
 LONGEST_SPIKE = 2
+# The size that nine tenths of normal noise stays below, in deviations.
+NORMAL_90 = 1.645
 # Samples that share one estimate of the noise, and rounds that uncover spikes beside spikes.
 BLOCK, ROUNDS = 32, 4
 # In ranges of the other values: how far off a repeated value is a code, and a lone end is wrong.
@@ -40,6 +42,13 @@ def _suspects(series: Series, least: float) -> tuple[np.ndarray, np.ndarray]:
     noise = _noise(roughness)
     for _ in range(ROUNDS):
         size = np.nan_to_num(abs(roughness))
+        if size.max(initial=0) <= least:
+            break
+        # Near an end, samples share their neighbours and so their roughness. The furthest out wins.
+        others = series.take(kept)
+        middle = np.median(others.values.take(others.around(2), mode="clip"), 0)
+        off = abs(others.values - middle)
+        size *= 1 + 1e-6 * off / (off + size + 1e-300)
         peak = size >= sliding_window_view(np.pad(size, 2), 5).max(1)
         worst = peak & (size > SPIKE * noise[kept]) & (size > least)
         worst[1:] &= ~worst[:-1]
@@ -51,8 +60,12 @@ def _suspects(series: Series, least: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 @np.errstate(all="ignore")
-def spikes(series: Series) -> np.ndarray:
-    """The places of samples that leave the course of their neighbours, which then goes on."""
+def spikes(series: Series, cusps: bool = True) -> np.ndarray:
+    """The places of samples that leave the course of their neighbours, which then goes on.
+
+    A quick transient at a trajectory's start looks the same. It is kept unless it is very far off,
+    or unless most trajectories have none and are not expected to start in `cusps`.
+    """
     extent = float(np.ptp(np.quantile(series.values, [0.02, 0.98])))
     kept, roughness = _suspects(series, VISIBLE * extent / 2)
     places = np.setdiff1d(np.arange(series.size), kept, assume_unique=True)
@@ -65,17 +78,21 @@ def spikes(series: Series) -> np.ndarray:
     around = np.maximum(first, np.minimum(after - 2, end - 4)) + np.arange(4)[:, None]
     misses, gain = others.misses(around, suspects)
     nearby = np.nan_to_num(abs(roughness)).take(around, mode="clip").max(0)
-    noise = _noise(roughness).take(after, mode="clip")
+    # The roughness of sparse samples is not noise, and has heavier tails.
+    tails = np.quantile(np.nan_to_num(abs(roughness)), 0.9) / NORMAL_90
+    noise = _noise(roughness).take(after, mode="clip").clip(min=tails)
     found = abs(misses) > gain * np.maximum(SPIKE * noise, ABRUPT * nearby)
     found &= abs(misses) > VISIBLE * extent
     # At a step or a corner, the line from one side meets the sample.
-    for side in ([[-2], [-1]], [[0], [1]]):
-        off, gain = others.misses(after + np.array(side), suspects)
+    for nodes in (np.stack([after - 1, after - 2]), np.stack([after, after + 1])):
+        line = np.array(others.misses(nodes, suspects))
+        off, gain = np.where(np.isnan(line), others.misses(nodes[:1], suspects), line)
         found &= ~(off * np.sign(misses) < np.maximum(abs(misses), SPIKE * gain * noise) / 2)
-    # A quick transient at the start looks the same, unless most trajectories have none.
     opening = found & (after == first)
-    rare = 4 * opening.sum() <= len(np.unique(series.rows))
-    found &= ~opening | rare | (abs(misses) > VERY_FAR * np.ptp(others.values))
+    lone = opening & (kept.take(after, mode="clip") == places + 1)
+    lone &= places == series.span(suspects.rows)[0]
+    rare = not cusps and 4 * opening.sum() <= len(np.unique(series.rows))
+    found &= ~opening | (lone & rare) | (abs(misses) > VERY_FAR * np.ptp(others.values))
     places = places[found]
     apart = (np.diff(places) > 1) | (np.diff(np.sign(misses[found])) != 0)
     run = np.append(0, apart.cumsum())[: len(places)]

@@ -59,16 +59,19 @@ class Series(NamedTuple):
         misses = other.values - (weights * self.values.take(nodes, mode="clip")).sum(0)
         return misses, np.sqrt(1 + np.square(weights).sum(0))
 
+    def around(self, reach: int) -> np.ndarray:
+        """For each sample, a column of the places within `reach`, moved inwards near an end."""
+        first, end = self.span(self.rows)
+        lowest = np.maximum(first, np.minimum(np.arange(self.size) - reach, end - 2 * reach - 1))
+        return lowest + np.arange(2 * reach + 1)[:, None]
+
     def roughness(self, reach: int = 2) -> np.ndarray:
         """Each sample less its prediction from `reach` neighbours on either side.
 
         It is scaled so that white noise keeps its size, and NaN in too short a trajectory.
         """
-        place = np.arange(self.size)
-        first, end = self.span(self.rows)
-        nodes = np.maximum(first, np.minimum(place - reach, end - 2 * reach - 1))
-        nodes = nodes + np.arange(2 * reach)[:, None]
-        misses, gain = self.misses(nodes + (nodes >= place), self)
+        nodes = self.around(reach)[:-1]
+        misses, gain = self.misses(nodes + (nodes >= np.arange(self.size)), self)
         return misses / gain
 
 

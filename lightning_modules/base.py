@@ -85,7 +85,7 @@ class FieldModel(Usable):
         """Written equations can state a limit themselves, so they are fitted to its samples."""
         if not isinstance(self.data, FileData):
             return Findings()
-        return self.data.clean(self.masks, saturates=not self.hparams.get("equations"))
+        return self.data.clean(self.masks, not self.hparams.get("equations"), cusps=self.fractional)
 
     @property
     def equation(self) -> str:

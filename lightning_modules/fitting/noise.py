@@ -14,8 +14,10 @@ from lightning_modules.thresholds import FEWEST_EFFECTIVE
 FEWEST_FOR_GROWTH, MOST_SAMPLES = 45, 2**14
 # The gain in χ² from which noise is taken to grow. Even noise reaches it once in a thousand times.
 GROWTH_EARNS = 11
-# Where noise is this share of the largest values, those are themselves its doing.
-MOSTLY_NOISE = 0.4
+# The share of the roughness that must remain with two more neighbours, for it to be noise.
+UNPREDICTABLE = 0.9
+# Where roughness is this share of the spread, large values are its doing and not its cause.
+MOSTLY_NOISE = 0.35
 # In units of the state's RMS. A lower floor would let the misfit at small values rule a fit.
 LOWEST_FLOOR = 0.1
 
@@ -129,12 +131,13 @@ def _growth(series: Series) -> tuple[float, float, float]:
     noise = np.array([deviation(roughness[places]) for places in bins])
     # More neighbours predict a smooth curve better, but not noise.
     top = np.concatenate(bins[len(bins) // 2 :])
-    if noise.min() == 0 or deviation(series.roughness(3)[top]) < 0.7 * deviation(roughness[top]):
+    left = np.nansum(abs(series.roughness(3)[top]))
+    if noise.min() == 0 or left < UNPREDICTABLE * abs(roughness[top]).sum():
         return even
     middles = np.array([np.median(sizes[places]) for places in bins])
     typical = math.sqrt(np.square(sizes).mean())
 
-    if noise[-1] > MOSTLY_NOISE * middles[-1]:
+    if np.median(noise) > MOSTLY_NOISE * series.values.std():
         return even
 
     def misfit(floor: float, power: float) -> float:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.splitting import without
 from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields import kernel
 from lightning_modules.fields.system import Model
@@ -102,6 +101,8 @@ def _informed(data: Trajectories, history: int) -> Trajectories:
 
 def own_runs(study: Study, model: Model, history: int) -> Trajectories:
     """All of the data, each trajectory in one run."""
+    if isinstance(study, PartialStudy) and study.source.splits.held_out is not None:
+        return study.remembered("whole runs", lambda: study.runs_of(study.observed(whole=True)))
     if not runs_whole(model):
         return study.validation
     data = _informed(_affordable(study.observed(whole=True), model), history)
@@ -116,11 +117,12 @@ def held_out_runs(study: Study, model: Model, history: int) -> Trajectories:
     splits = study.source.splits
     held_out = splits.held_out
     if not runs_whole(model):
-        data = study.validation
-        if held_out is None or splits.validation is not splits.whole:
+        data = own_runs(study, model, history)
+        if held_out is None:
             return data
-        unseen = torch.isin(data.times, splits.validation.times[held_out])
-        return without(data, ~unseen & (data.index >= data.context[:, None]))
+        unseen = torch.isin(data.times, study.observed(whole=True).times[held_out])
+        scored = unseen & (data.index >= data.context[:, None])
+        return _scored_at(data, scored, model) if scored.any() else study.validation
     data = study.observed(whole=True)
     data = _affordable(splits.validation, model) if held_out is None else data
     contexts = [with_start(data, history).context, _informed(data, history).context]
@@ -129,7 +131,7 @@ def held_out_runs(study: Study, model: Model, history: int) -> Trajectories:
     runs = replace(data.take(rows), context=torch.cat(contexts).clamp(min=1))
     if held_out is None:
         return runs
-    return without(runs, ~held_out[rows] & (runs.index >= runs.context[:, None]))
+    return _scored_at(runs, held_out[rows], model)
 
 
 def horizon(study: Study, model: Model, data: Trajectories) -> int | None:
@@ -154,10 +156,17 @@ def horizon(study: Study, model: Model, data: Trajectories) -> int | None:
     return max(2, round(reached * math.log(PREDICTABLE) / math.log(CHAOTIC)))
 
 
-def within(study: Study, model: Model, data: Trajectories, samples: int) -> Trajectories:
-    """Held-out runs of no more than so many samples, in place of the longer `data`."""
+def within(study: Study, model: Model, samples: int) -> Trajectories:
+    """Held-out runs of no more than so many samples."""
     if isinstance(study, OrdinaryStudy) and not model.system.domain:
         return study.where(window=samples).held_out_windows()
-    short = without(data, data.index >= data.context[:, None] + samples)
-    scored = short.mask.flatten(2).any(-1) & (data.index >= data.context[:, None])
-    return short if scored.any() else data
+    data = study.validation
+    return _scored_at(data, data.index < data.context.clamp(min=1)[:, None] + samples, model)
+
+
+def _scored_at(data: Trajectories, samples: Tensor, model: Model) -> Trajectories:
+    """With no other states after the history, but for the measured walls that drive a field."""
+    kept = data.per_sample(samples | (data.index < data.context.clamp(min=1)[:, None]))
+    if model.system.domain:
+        kept = kept | ~torch.from_numpy(model.system.domain.inside(data.states.shape[2:]))
+    return replace(data, states=data.states.where(kept, math.nan))

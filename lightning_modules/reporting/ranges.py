@@ -1,12 +1,13 @@
 """The range of the states and controls that a model was fitted on, and how far data leave it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.cleaning import Wrap
 from datamodules.trajectories import Names, Trajectories, evenly
 from lightning_modules.fields.expressions import nodes
 from lightning_modules.fields.system import Model
@@ -16,8 +17,8 @@ from lightning_modules.reporting.checks import values_of
 MARGIN = 0.1
 
 
-def fitted_ranges(data: Trajectories, model: Model, angles: tuple[int, ...]) -> dict[str, Any]:
-    """The facts that `excess` reads. No range binds an angle, or a state that drives nothing."""
+def fitted_ranges(data: Trajectories, model: Model, wraps: Sequence[Wrap]) -> dict[str, Any]:
+    """The facts that `excess` reads. None binds an angle that wraps, or a state without effect."""
     values = values_of(data)
     some = data.take(evenly(len(data), max(1, 2**22 // data.states[0].numel())))
     controls = some.control.with_degree(0)(some.times).flatten(0, -2).numpy()
@@ -28,7 +29,10 @@ def fitted_ranges(data: Trajectories, model: Model, angles: tuple[int, ...]) -> 
     return {
         "range": [np.nanmin(values, 0).tolist(), np.nanmax(values, 0).tolist()],
         "control_range": [controls.min(0).tolist(), controls.max(0).tolist()],
-        "unbound": [*angles, *(idle if system.measures_states and not system.domain else [])],
+        "unbound": [
+            *(wrap[0] for wrap in wraps),
+            *(idle if system.measures_states and not system.domain else []),
+        ],
     }
 
 

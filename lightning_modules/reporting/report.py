@@ -68,12 +68,13 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     own = Runs.of(study, model, checks.own_runs(study, model, history), spread)
     held = Runs.of(study, unfitted, checks.held_out_runs(study, unfitted, history), spread)
     notes = [*given.get("notes", [])]
-    horizon = checks.horizon(study, model, own.data) if held.error() > GOOD / 3 else None
+    probed = study.validation if model.system.domain else own.data
+    horizon = checks.horizon(study, model, probed) if held.error() > GOOD / 3 else None
     if horizon:
-        held = Runs.of(study, unfitted, checks.within(study, model, held.data, horizon), spread)
+        held = Runs.of(study, unfitted, checks.within(study, model, horizon), spread)
         notes.append(
             "Small changes of the start grow, as in chaos, so the errors are those of forecasts "
-            f"up to {horizon * _step(own.data):.3g} ahead."
+            f"up to {horizon * _step(probed):.3g} ahead."
         )
     short = study.where(window=horizon) if horizon and horizon < study.structure.window else study
     fit = short.whole_fit(model)
@@ -92,7 +93,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     )
     word, reason = verdict(evidence)
     notes += _notes(study, model, parameters, evidence, baselines["linear"])
-    ranges = fitted_ranges(whole, model, study.structure.angles)
+    ranges = fitted_ranges(whole, model, study.structure.wraps)
     notes += remarks.unused_controls(model, ranges["control_range"])
     notes += remarks.undetermined(parameters) if doubt else []
     notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
@@ -101,7 +102,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         "verdict": word,
         "reason": reason,
         "error": error,
-        "horizon": horizon and horizon * _step(own.data),
+        "horizon": horizon and horizon * _step(probed),
         "baselines": baselines,
         "rmse": dict(zip(model.system.measured, sizes.tolist(), strict=True)),
         "equations": equations.lines(model, ALL_DIGITS),
@@ -147,7 +148,7 @@ def _step(data: Trajectories) -> float:
 
 def _unseen(study: Study, model: Model, unfitted: Model, held: Runs) -> np.ndarray:
     """For each state, the variance that a model has more on data that it was not fitted to."""
-    if model is unfitted:
+    if model is unfitted or held.data.grid:  # a field has samples enough not to be overfitted
         return np.zeros(len(held.spread))
     seen = Runs.of(study, model, held.data, held.spread)
     return (held.by_state() - seen.by_state()).clip(min=0)

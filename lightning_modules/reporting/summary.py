@@ -1,8 +1,10 @@
 """The summary that a fit prints."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_modules.fields.expressions import nodes, state
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.study import Structure
 from lightning_modules.options import INTERPOLATIONS
@@ -39,7 +41,8 @@ def of_model(model: Model, structure: Structure, facts: Mapping[str, Any]) -> li
         )
     if system.domain:
         lines += system.domain.lines(system.states)
-    if angles := [system.states[k] for k in structure.angles if k < len(system.states)]:
+    turned = {*nodes(part for part in system.parts if part.op in ("sin", "cos"))}
+    if angles := [system.states[k] for k in structure.angles if state(k) in turned]:
         lines.append(f"Angles: {', '.join(angles)} (--model.angles).")
     if structure.hidden:
         lines.append(
@@ -59,9 +62,10 @@ def _of_parameters(parameters: Mapping[str, Mapping[str, Any]]) -> list[str]:
     lines = []
     width = max(map(len, parameters), default=0)
     for label, found in [*parameters.items()][:MOST_LISTED]:
-        digits = digits_of(found)
+        size = math.floor(math.log10(abs(found["value"] or 1)))
+        decimals = digits_of(found) - 1 - size
         value, low, high = (
-            "?" if found[key] is None else f"{float(f'{found[key]:.{digits}g}'):.10g}"
+            "?" if found[key] is None else f"{round(found[key], decimals):.10g}"
             for key in ("value", "low", "high")
         )
         lines.append(f"    {label:<{width}}  {value:>11}  [{low}, {high}]")
