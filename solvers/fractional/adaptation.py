@@ -25,7 +25,7 @@ FIRST_STEPS = 4
 ORIGIN_ERROR = 10
 # The local error that a refinement aims for, as a share of what is allowed.
 AIM = 0.3
-# The share of the tolerance that is left to the iteration, until a check fails.
+# The share of the tolerance that is left to iteration and quadrature, until a check fails.
 ITERATION_SHARE = 1e-3
 # The most pieces that one round cuts a step in: a rough solution is a poor guide to more.
 MOST_PIECES = 8

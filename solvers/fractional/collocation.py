@@ -16,7 +16,10 @@ from solvers.fractional.radau import PANEL_RATIO, graded_rule, radau
 
 
 class Collocation(Memory):
-    """With s stages the error is of order s + α where the rate is smooth."""
+    """With s stages the error is of order s + α where the rate is smooth.
+
+    The weights between nearby steps may have a relative error of `enough`.
+    """
 
     coupled = True
 
@@ -29,13 +32,14 @@ class Collocation(Memory):
         even: bool = False,
         width: int = 1,
         accuracy: float = 1e-13,
+        enough: float = 0.0,
     ) -> None:
         self.stages, self.radau = stages, radau(stages, mesh.device)
         self._first_place = self.radau.first
         self.steps = steps = mesh.diff()
         shrinkage = float((steps[:-1] / steps[1:]).max()) if len(steps) > 1 else 1.0
         panels = 1 + max(0, math.ceil(math.log(shrinkage / (2 * self._first_place), PANEL_RATIO)))
-        digits = round(-math.log10(accuracy))
+        digits = round(-math.log10(max(accuracy, enough)))
         self._distances, self._quadrature = graded_rule(stages, panels, digits, mesh.device)
         self._lay_out(mesh, alpha, even, width, accuracy)
 

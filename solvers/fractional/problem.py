@@ -75,7 +75,7 @@ class Problem:
     origin: float = 0.0
     slope: Tensor | None = None
     collocation: int = 0
-    enough: float = 0.0  # the relative error at which an iteration without gradients may stop
+    enough: float = 0.0  # relative error left to quadrature, and to iteration without gradients
 
     def solve(self, mesh: Tensor, guess: Guess | None = None, even: bool = False) -> Solution:
         """Solve on `mesh`, which is float64 and counts from the origin."""
@@ -111,8 +111,8 @@ class Problem:
     def _memory(self, mesh: Tensor, even: bool) -> Memory:
         accuracy, width = 1e-13 if self.rate.dtype == torch.float64 else 1e-8, self.y0.numel()
         if self.collocation:
-            stages = self.collocation
-            return Collocation(mesh, self.alpha, stages, even=even, width=width, accuracy=accuracy)
+            kind = partial(Collocation, stages=self.collocation, enough=self.enough)
+            return kind(mesh, self.alpha, even=even, width=width, accuracy=accuracy)
         return Memory(mesh, self.alpha, self.method, even=even, width=width, accuracy=accuracy)
 
     def _march(
