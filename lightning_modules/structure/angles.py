@@ -2,45 +2,53 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_modules.fields.expressions import Expr, call, nodes, state
+from lightning_modules.fields.expressions import Expr, call, nodes, number, state
 from lightning_modules.fields.library import waves
 from lightning_modules.fields.shapes import LEAST_SWING, MOST_SWING
 from lightning_modules.fitting.matching import Samples, features, regression
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.structure.terms import PRICES, Choices, by_matching
-from lightning_modules.thresholds import EXACT, HOPELESS, ROUNDING, STRUCTURE_EARNS
+from lightning_modules.structure.terms import PRICES, Choices
+from lightning_modules.thresholds import EXACT, HIDING, ROUNDING, STRUCTURE_EARNS
 
 # Every subset of the candidate angles is tried, on so many samples.
 MOST_ANGLES = 4
 ROWS = 6000
+# The frequency of the sines that an angle's own must beat: near theirs, and no simple part of it.
+WRONG_PACE = 0.73
+# The share of the samples at either end that may be spikes, and no sign of turning.
+SPIKES = 0.1
 
 
 def unexplained(samples: Samples) -> float:
-    """The largest share of a rate that no smooth function of the inputs predicts.
+    """The largest share of a rate that no smooth function of the inputs predicts."""
+    return float(_shares_left(samples).max())
 
-    Random features are fitted to every other row of the table and tested on the rest.
-    """
+
+def _shares_left(samples: Samples) -> np.ndarray:
+    """Of each rate. Random features are fitted to every other row and tested on the rest."""
     inputs, rates, weights = (part.cpu().numpy() for part in samples.draw(ROWS)[:3])
     x = (inputs - inputs.mean(0))[:, np.ptp(inputs, 0) > 0]
-    x, random, count = x / x.std(0), np.random.default_rng(0), min(300, len(x) // 6)
+    x = x / x.std(0)
+    random = np.random.default_rng(0)
+    count = min(300, len(x) // 6)
     phases = x @ random.standard_normal((x.shape[1], count)) / max(1, x.shape[1]) ** 0.5
     table = np.column_stack([x, np.ones(len(x)), np.tanh(phases + random.standard_normal(count))])
-    table, rates = table * weights[:, :1], rates * weights[:, :1]
+    table = table * weights[:, :1]
+    rates = rates * weights[:, :1]
     fitted = np.ascontiguousarray(table[::2])
-    solved = np.linalg.solve(
-        fitted.T @ fitted + 1e-6 * np.eye(table.shape[1]), fitted.T @ rates[::2]
-    )
-    errors = table[1::2] @ solved - rates[1::2]
-    return float((abs(errors).mean(0) / (abs(rates).mean(0) + 1e-300)).max() ** 2)
+    gram = fitted.T @ fitted + 1e-6 * np.eye(table.shape[1])
+    errors = table[1::2] @ np.linalg.solve(gram, fitted.T @ rates[::2]) - rates[1::2]
+    return (abs(errors).mean(0) / (abs(rates).mean(0) + 1e-300)) ** 2
 
 
-def _swinging(study: OrdinaryStudy, least: float) -> list[int]:
-    """The states that move through more than so many radians, and those that are known to wrap."""
+def _swinging(study: OrdinaryStudy, least: float, tails: float = 0.0) -> list[int]:
+    """The states that wrap, or that span more than so many radians without these shares of samples."""
     phases = [*map(study.phase, range(len(study.observed().names.states)))]
-    swings = np.ptp(study.library.values(phases).numpy(), 0)
+    swings = np.ptp(np.quantile(study.library.values(phases).numpy(), [tails, 1 - tails], 0), 0)
     wrapped = [wrap[0] for wrap in study.structure.wraps]
     turning = np.flatnonzero((swings > least) & (swings < MOST_SWING)).tolist()
     return sorted([*dict.fromkeys([*wrapped, *turning])][: max(MOST_ANGLES, len(wrapped))])
@@ -54,32 +62,34 @@ def with_angles(study: OrdinaryStudy, angles: list[int], alone: bool = True) -> 
 
 
 def find_angles(study: OrdinaryStudy, left: float) -> tuple[list[int], float]:
-    """The states that act through their sine and cosine alone, and what is then `left` over."""
+    """The states that act through their sine and cosine alone, and what is then `left` over.
+
+    Sines also tame a state's spikes, and fold its noise away. Those of a wrong period do that just
+    as well, so an angle has to beat them too, and it must not spoil any rate.
+    """
     samples = study.samples().take(slice(ROWS))
     blank = study.library.blank
     wrapped = [wrap[0] for wrap in study.structure.wraps]
-    turning = [place for place in _swinging(study, math.pi) if place not in wrapped]
-    best = wrapped
-    least = left
+
+    def shares(further: Sequence[int], pace: float = 1.0) -> np.ndarray:
+        phases = [*map(study.phase, wrapped), *(number(pace) * study.phase(k) for k in further)]
+        plain = [x for k, x in enumerate(blank.system.inputs) if k not in (*wrapped, *further)]
+        values = features(blank, [*plain, *waves(phases)], samples.inputs.device)
+        return _shares_left(samples._replace(inputs=values(samples.inputs).T))
+
+    turning = [place for place in _swinging(study, math.pi, SPIKES) if place not in wrapped]
+    allowed = shares(()) / STRUCTURE_EARNS + HIDING if turning else 0
+    best: tuple[int, ...] = ()
     for count in range(1, len(turning) + 1):
         for further in itertools.combinations(turning, count):
-            angles = sorted([*wrapped, *further])
-            plain = [leaf for k, leaf in enumerate(blank.system.inputs) if k not in angles]
-            inputs = [*plain, *waves([*map(study.phase, angles)])]
-            values = features(blank, inputs, samples.inputs.device)
-            share = unexplained(samples._replace(inputs=values(samples.inputs).T))
-            if share < (math.sqrt(STRUCTURE_EARNS) if best else STRUCTURE_EARNS**1.5) * least:
-                best = angles
-                least = share
-    if best != wrapped and not _earns(with_angles(study, best), with_angles(study, wrapped)):
-        return wrapped, left
-    return best, least
-
-
-def _earns(turning: OrdinaryStudy, plain: OrdinaryStudy) -> bool:
-    """Whether held-out data prefer the polynomial in further angles, or can judge neither."""
-    new, old = (study.trial(by_matching(study)) for study in (turning, plain))
-    return old.score.error > HOPELESS or new.score.error < STRUCTURE_EARNS * old.score.error
+            found = shares(further)
+            share = float(found.max())
+            bar = math.sqrt(STRUCTURE_EARNS) if best or wrapped else STRUCTURE_EARNS**1.5
+            better = share < bar * left and (found < allowed).all()
+            if better and share < STRUCTURE_EARNS * shares(further, WRONG_PACE).max():
+                best = further
+                left = share
+    return sorted([*wrapped, *best]), left
 
 
 def find_sines(study: OrdinaryStudy, noisy: bool) -> tuple[list[int], bool]:

@@ -15,14 +15,14 @@ from lightning_modules.thresholds import TINY, WHITE
 
 # A mean square that is as good as none, since it is the solver's own.
 EXACTLY = 1e-19
-# Each further term of a series cuts a tiny and smooth misfit severalfold, whether it is true or not.
+# Each further term of a series cuts a tiny misfit severalfold, whether it is true or not.
 SERIES_PRICE = 1.5
 # Steps that every entry gets, and those more for one that is within so many units of the best.
 FIRST_STEPS = 3
 MORE_STEPS = 12
 HOPEFUL = 4.0
 # Longer windows are lost, as in chaos, if they raise the mean square this many times and past this.
-LOST_FACTOR = 5
+LOST_FACTOR = 2
 LOST = 0.1
 # A variance is drawn towards the common one, as if that had been seen in so many of its samples.
 PRIOR_SAMPLES = 4
@@ -49,8 +49,7 @@ def is_noise(fit: Fit, state: int | None = None) -> bool:
 
 
 def price_of(fit: Fit) -> float:
-    series = fit.mean < (TINY**2 if is_noise(fit) else TINY)
-    return max(judge.price(fit), SERIES_PRICE * series)
+    return max(judge.price(fit), SERIES_PRICE * (fit.mean < TINY))
 
 
 def fitted(fit: Fit, steps: int = MORE_STEPS) -> Fit:

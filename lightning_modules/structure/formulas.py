@@ -19,6 +19,7 @@ from lightning_modules.fitting.regression import Regression, Response
 from lightning_modules.structure.contest import (
     EXACTLY,
     MORE_STEPS,
+    SERIES_PRICE,
     Contest,
     exact,
     fitted,
@@ -43,6 +44,8 @@ PAIR = 2
 MOST_VARIABLES = 4
 # Regressions that a whole search may solve, beyond two for each rate.
 SPARE_REGRESSIONS = 12
+# The most times that each rate is asked in one length of window.
+ROUNDS = 3
 # Of a regression's best sums, so many are simulated, if they are within so many units of cost.
 TRIED = 4
 WITHIN = 2.0
@@ -54,35 +57,48 @@ STRAYING = 3.0
 def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
     """The shortest description that reaches the noise. `start` may hold a network to replace."""
     search = _Search(study, start)
+    rungs = _climb(study, search)
+    length = max(rungs)
+    if not (is_noise(rungs[length].best) or exact(rungs[length].best)):
+        # A misfit gives the judge no measure of noise, so the held-out data choose.
+        trials = {each: study.trial(rungs[each].best.model) for each in rungs}
+        for shorter in sorted(rungs, reverse=True)[1:]:
+            length = shorter if judge.confirms(trials[shorter], trials[length]) else length
+    contest = rungs[length]
+    if is_noise(contest.best) and not exact(contest.best):
+        contest = contest.moved(contest.best)
+        search.improve(contest, ROUNDS)
+    if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
+        contest = _on_more_samples(study, contest, start, length)
+    return _most_plausible(study, contest)
+
+
+def _climb(study: OrdinaryStudy, search: "_Search") -> dict[int, Contest]:
+    """For ever longer windows, by their lengths, as far as the best model follows the data."""
     lengths = [length for length in window_lengths(study) if length <= WINDOWS[2]]
     if not (study.structure.noisy or study.structure.hidden):
         lengths = [SHORTEST, *lengths]
-    reached = lengths[0]
-    contest = search.opening(reached)
-    if contest.best.mean > HOPELESS / 10 and not (is_noise(contest.best) or study.structure.hidden):
+    contest = search.opening(lengths[0])
+    if lengths[0] == SHORTEST and contest.best.mean > HOPELESS / 10:
         coarse = search.from_sample_to_sample()
         contest.enter(contest.best.of(coarse.best.model))
         if contest.best.mean > HOPELESS:
             contest = coarse
-            reached = PAIR
-            lengths = sorted({PAIR, SHORTEST, *lengths})
+            lengths = [PAIR, *lengths]
+    rungs: dict[int, Contest] = {}
     for length in lengths:
-        if length > reached:
-            longer = contest.moved(unanchored(study, contest.best.model, length, SEARCH_SAMPLES))
-            if not longer.follows(contest):
+        if rungs:
+            shorter = contest
+            contest = shorter.moved(unanchored(study, shorter.best.model, length, SEARCH_SAMPLES))
+            if not contest.follows(shorter):
                 break
-            contest = longer
-            reached = length
-        if not is_noise(contest.best):
-            search.improve(contest, rounds=3 if length in (lengths[0], lengths[-1]) else 1)
+        rungs[length] = contest
+        # Over a few samples a misfit looks like noise.
+        if length <= SHORTEST or not is_noise(contest.best):
+            search.improve(contest, ROUNDS if length in (lengths[0], SHORTEST, lengths[-1]) else 1)
         if exact(contest.best):
             break
-    if is_noise(contest.best) and not exact(contest.best):
-        contest = contest.moved(contest.best)
-        search.improve(contest, rounds=3)
-    if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
-        contest = _on_more_samples(study, contest, start, reached)
-    return _most_plausible(study, contest)
+    return rungs
 
 
 def _on_more_samples(study: OrdinaryStudy, contest: Contest, start: Model, length: int) -> Contest:
@@ -207,7 +223,8 @@ class _Search:
     def _try(self, contest: Contest, rate: int, found: Sequence[Sum], price: float) -> None:
         worths = [judge.criterion(each.loss, each.cost, price, 0) for each in found[:TRIED]]
         close = [s for s, w in zip(found, worths, strict=False) if w < worths[0] + WITHIN * price]
-        for each in (*close, _cheapest(found, 3 * price), _cheapest(found, price / 3)):
+        others = (_cheapest(found, each) for each in (price / 3, 3 * price, SERIES_PRICE))
+        for each in (*close, *others):
             contest.enter(contest.best.of(with_sums(contest.best.model, {rate: each})))
 
 
