@@ -12,7 +12,7 @@ from datamodules.trajectories import Trajectories
 from lightning_modules.fields.domain import Domain
 from lightning_modules.fields.system import Model
 from lightning_modules.flows.partial import PartialFlow
-from solvers.spectral.seam import has_seam, is_even, lines_of
+from solvers.spectral.seam import SEAM, is_even, lines_of, seam_of
 
 
 def field_paths(
@@ -41,6 +41,6 @@ def _check_periodic(domain: Domain, data: Trajectories, starts: np.ndarray) -> N
             is_even(np.array(axis.points)),
             f"this model is periodic along {name!r}, which needs 8 or more evenly spaced points",
         )
-        if has_seam(lines_of(starts, index)[:, : len(axis.points) - axis.repeats_end]):
+        if seam_of(lines_of(starts, index)[:, : len(axis.points) - axis.repeats_end]) > SEAM:
             note = "Note: this model is periodic along %r, but a start is not smooth at the ends."
             logging.getLogger(__name__).warning(note, name)

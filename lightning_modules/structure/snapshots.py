@@ -30,10 +30,10 @@ def network_may_help(study: PartialStudy, model: Model) -> bool:
     coarse = study.far_apart and study.roughness > TOO_COARSE * study.trial(model).score.error
     if study.has_sensors or coarse:
         return False
-    return not (study.has_noise and _is_noise(study.shooting(model, SPAN, 0)))
+    return not (study.has_noise and is_noise(study.shooting(model, SPAN, 0)))
 
 
-def _is_noise(fit: FieldFit) -> bool:
+def is_noise(fit: FieldFit) -> bool:
     return math.isfinite(fit.loss) and bool(fit.noise.whiteness > NEARLY_WHITE)
 
 
@@ -75,7 +75,7 @@ def _best_minimised(fits: Sequence[FieldFit], price: float, floor: float) -> Fie
     found = []
     for fit in sorted(fits, key=worth)[:FINALISTS]:
         found.append(_minimised(fit, floor))
-        if found[-1].mean <= TINY or _is_noise(found[-1]):
+        if found[-1].mean <= TINY or is_noise(found[-1]):
             break
     return min(found, key=worth)
 
@@ -83,10 +83,10 @@ def _best_minimised(fits: Sequence[FieldFit], price: float, floor: float) -> Fie
 def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: bool) -> FieldFit:
     """Terms may always be dropped. They are added where matching could not be trusted."""
     doubtful = study.far_apart or study.has_noise or study.has_sensors
-    adds = doubtful and fit.loss > floor and not _is_noise(fit)
+    adds = doubtful and fit.loss > floor and not is_noise(fit)
     fit = _reselected(study, fit, _offered(study, fit) if adds else (), floor)
     shaped = any(judge.functions_in(term.expr) for term in fit.model.system.terms)
-    if not wider or shaped or study.has_sensors or fit.mean <= TINY or _is_noise(fit):
+    if not wider or shaped or study.has_sensors or fit.mean <= TINY or is_noise(fit):
         return fit
     formulas = [fit.of(model) for model in of_formulas(study, fit.model)]
     if formulas:

@@ -27,6 +27,8 @@ MEASURED_COST = 4.0
 GAP_COST = 0.5
 # A value that varies by more than this share of the state's spread is not tried as a fixed one.
 STEADY = 0.5
+# And one that varies by less than this is tried as such first.
+STILL = 1e-3
 # The first guess of a transfer, times the axis's length, is at least this.
 WEAKEST_TRANSFER = 0.01
 F = TypeVar("F", bound=Fit)
@@ -116,13 +118,16 @@ class _Search:
             yield _with(fit, wall._replace(kind=wish.kind, value=value, given=True))  # type: ignore[arg-type]
             return
         values, slopes = self._at(domain_in(fit.model), wall)
-        steady = values.std() < STEADY * fit.model.system.spread[wall.state]
+        spread = fit.model.system.spread[wall.state]
+        steady = values.std() < STEADY * spread
         simple = [wall._replace(kind="flux")] * (wish.kind in ("wall", "flux"))
         if wish.kind == "fixed" or (wish.kind == "wall" and steady):
             fixed = wall._replace(kind="fixed")
-            simple += [fixed, fixed._replace(value=float(values.mean()))]
+            held = [fixed, fixed._replace(value=float(np.median(values)))]
+            # Another state's wall may make both simulate alike, so the data's own word is first.
+            simple = held + simple if values.std() < STILL * spread else simple + held
         for each in simple:
-            yield (option := _with(fit, each))
+            yield (option := self._fitted(fit, each))
             if option.loss <= self._floor:
                 return
         if wish.kind == "flux":
@@ -138,7 +143,9 @@ class _Search:
         length = domain_in(fit.model).axis(wall.axis).length
         transfer = max(float(np.linalg.lstsq(table, slopes)[0][1]), WEAKEST_TRANSFER / length)
         value = float(np.mean(slopes + transfer * values))
-        yield (both := self._fitted(fit, wall._replace(kind="flux", value=value, transfer=transfer)))
+        yield (
+            both := self._fitted(fit, wall._replace(kind="flux", value=value, transfer=transfer))
+        )
         if both.loss > fit.loss * math.exp(MEASURED_COST * self._price) + 10 * self._floor:
             return
         (own,) = (other for other in domain_in(both.model).walls if other[:3] == wall[:3])

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-# How many times rougher than anywhere else a field must be at the seam to have walls.
-SEAM = 3.0
+# From this `seam_of` on a field has a jump or a kink there, and from the next it may have.
+SEAM = 9.0
+DOUBTFUL = 2.0
 # A seam that is rough by less than this share of the spread is rounding.
 FAINT = 1e-3
 # Fewer points than this are sensors, and not a period.
@@ -37,32 +38,29 @@ def period_of(x: np.ndarray, lines: np.ndarray) -> float:
     if not (is_even(x) and lines.size):
         return step * len(x)
     field = _scaled(lines)
-    kept, inside = np.sqrt([part.max() for part in _roughness(field)])
-    dropped = np.sqrt(_roughness(field[:-1])[0].max())
     gap, beside = (np.linalg.norm(field[0] - field[k]) for k in (-1, 1))
-    repeated = gap < 1e-3 * beside or (dropped < kept / 2 and kept > 1.5 * inside)
+    kept = seam_of(lines)
+    repeated = gap < FAINT * beside or kept > max(DOUBTFUL, 4 * seam_of(lines[:, :-1]))
     return step * (len(x) - int(repeated))
 
 
-def has_seam(lines: np.ndarray) -> bool:
-    """Whether one period of a field has a jump or a kink where its ends meet.
+def seam_of(lines: np.ndarray) -> float:
+    """How many times rougher one period of a field is where its ends meet than anywhere else.
 
     Noise hides a kink between neighbours, so means over ever more points are looked at too. It
-    is the same everywhere, so only the roughness above the usual counts.
+    is the same everywhere, so only the mean square above the usual counts.
     """
     if not lines.size:
-        return False
+        return 0.0
     field = _scaled(lines)
-    width = 1
-    while width == 1 or 16 * width <= len(field):
+    ratios: list[float] = []
+    while (width := 2 ** len(ratios)) == 1 or 16 * width <= len(field):
         seam, elsewhere = _roughness(field, width)
         usual = np.median(elsewhere)
         chance = usual * np.sqrt(2 / field.shape[1])
-        if seam.max() - usual > max(SEAM**2 * max(elsewhere.max() - usual, chance), FAINT**2):
-            return True
+        ratios.append((seam.max() - usual) / max(elsewhere.max() - usual, chance, FAINT**2 / SEAM))
         field = (field + np.roll(field, -width, 0)) / 2
-        width *= 2
-    return False
+    return float(max(ratios))
 
 
 def _roughness(field: np.ndarray, width: int = 1) -> tuple[np.ndarray, np.ndarray]:
