@@ -26,10 +26,10 @@ FAR_BELOW = 0.2
 # The weights that a state may have in a constant sum, and the most states that are searched.
 WEIGHTS = (0, 1, 2, -1)
 MOST_SUMMED = 7
-# A constant sum varies by less than this share of its largest part, and no more than so many
-# times what noise or rounding makes it.
-STEADY = 0.2
+# A constant sum varies by no more than so many times what noise or rounding explains, and without
+# any one of its states by so many times more than that.
 NOISE_ALLOWED = 1.3
+NEEDED = 1.5
 ROUNDED = 1e-7
 
 
@@ -95,16 +95,19 @@ def _constant_sums(study: OrdinaryStudy) -> np.ndarray:
     options = itertools.product(WEIGHTS, repeat=count) if count <= MOST_SUMMED else [[1] * count]
     weights = np.array(sorted(options, key=lambda w: (np.abs(w).sum(), -sum(w))), float)
     weights = weights[np.count_nonzero(weights, 1) > 1]
-    far, near = (
-        np.square(weights @ np.linalg.qr(part, "r").T).sum(1) / len(part) for part in (away, moves)
-    )
-    parts = weights**2 * np.square(away).mean(0)
-    noise = (NOISE_ALLOWED + 2 / len(moves) ** 0.5) * near / 2 + ROUNDED**2 * parts.max(1)
-    moving = ((parts > 0) | (weights == 0)).all(1)
+    apart, adjacent = (np.linalg.qr(part, "r").T / len(part) ** 0.5 for part in (away, moves))
+    allowed = (NOISE_ALLOWED + 2 / len(moves) ** 0.5) / 2
+
+    def unsteadiness(weights: np.ndarray) -> np.ndarray:
+        """Of each sum: its variance, over the most that noise and rounding would give it."""
+        rounding = ROUNDED**2 * (weights**2 @ np.square(apart).sum(1)) + 1e-300
+        noise = allowed * np.square(weights @ adjacent).sum(-1) + rounding
+        return np.square(weights @ apart).sum(-1) / noise
+
     found = np.zeros((0, count))
-    steady = np.flatnonzero(moving & (far < STEADY**2 * parts.max(1, initial=0)) & (far < noise))
-    for k in steady:
-        if np.linalg.matrix_rank(more := np.vstack([found, weights[k]])) > len(found):
+    for row in weights[unsteadiness(weights) < 1]:
+        needed = unsteadiness(row * (1 - np.eye(count))[row != 0]) > NEEDED
+        if needed.all() and np.linalg.matrix_rank(more := np.vstack([found, row])) > len(found):
             found = more
     return found if len(found) < count else found[:0]
 

@@ -1,5 +1,6 @@
 """The stages that look for a short equation among terms with constants inside."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -9,10 +10,13 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import constant_sums
 from lightning_modules.stages.base import SolveStage, Stage, Standing
-from lightning_modules.structure.contest import exact, is_noise, reweighed, unanchored
+from lightning_modules.structure.contest import (
+    exact,
+    is_noise,
+)
 from lightning_modules.structure.formulas import best_formula
 from lightning_modules.structure.sharing import leaks
-from lightning_modules.structure.shooting import MOST_SAMPLES, shoot, window_lengths
+from lightning_modules.structure.shooting import in_noise, leaves_misfit, shoot, window_lengths
 from lightning_modules.structure.terms import by_matching
 
 # The search is for equations that a person would read.
@@ -61,11 +65,14 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
         return now.best, fit.mean
 
     def refit(now: Standing) -> tuple[Model, float]:
-        lengths = window_lengths(study)
-        length = lengths[max(0, len(lengths) - 2 + now.epoch)]
-        fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
-        if is_noise(fit):
-            fit = reweighed(unanchored(now.study, fit.model, length, MOST_SAMPLES, whole=True))
+        if leaves_misfit(now.study, now.best):
+            lengths = window_lengths(study)
+            length = lengths[max(0, len(lengths) - 2 + now.epoch)]
+            fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
+        elif now.epoch:
+            return now.model, math.nan
+        else:
+            fit = in_noise(now.study, now.model)
         return fit.model, fit.mean
 
     return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=CHANCE)]

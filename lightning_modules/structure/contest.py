@@ -10,7 +10,7 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.noise import Noise
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.fitting.simulation import tuned
+from lightning_modules.fitting.simulation import Simulation, first_guess, fitted_starts, tuned
 from lightning_modules.thresholds import TINY, WHITE
 
 # A mean square that is as good as none, since it is the solver's own.
@@ -24,8 +24,12 @@ HOPEFUL = 4.0
 # Longer windows are lost, as in chaos, if they raise the mean square this many times and past this.
 LOST_FACTOR = 2
 LOST = 0.1
+# The steps in which a lost fit works its way to the end of its windows.
+BEGINNINGS = 24
 # A variance is drawn towards the common one, as if that had been seen in so many of its samples.
 PRIOR_SAMPLES = 4
+# Standard errors by which white errors may seem correlated.
+DEVIATIONS = 2.5
 
 
 def unanchored(
@@ -41,11 +45,19 @@ def exact(fit: Fit) -> bool:
     return fit.mean < EXACTLY
 
 
+def is_white(fit: Fit) -> bool:
+    """Whether its errors show no correlation beyond chance. Uneven ones are worth fewer samples."""
+    if not 0 < fit.loss < math.inf:
+        return fit.loss == 0
+    worth = min(fit.count, 3 / np.square(np.square(fit.errors) / fit.loss).sum())
+    return bool(fit.noise.whiteness > max(0.5, 1 - DEVIATIONS / worth**0.5))
+
+
 def is_noise(fit: Fit, state: int | None = None) -> bool:
-    """Whether the errors, or those of one state, are as white as so few samples can show."""
-    noise = fit.noise if state is None else Noise.of(fit.errors, fit.residual.seen, keep=-1)
-    white = (noise.whiteness > WHITE) | (noise.whiteness > 1 - 2 / (noise.count + 16) ** 0.5)
-    return bool(white if state is None else white[state])
+    """Whether the errors, or those of one state, are mostly noise."""
+    if state is None:
+        return bool(fit.noise.whiteness > WHITE) or is_white(fit)
+    return bool(Noise.of(fit.errors, fit.residual.seen, keep=-1).whiteness[state] > WHITE)
 
 
 def price_of(fit: Fit) -> float:
@@ -54,6 +66,31 @@ def price_of(fit: Fit) -> float:
 
 def fitted(fit: Fit, steps: int = MORE_STEPS) -> Fit:
     return fit.minimised(steps, tolerance=fit.precision, floor=EXACTLY * fit.count / 100)
+
+
+def lost(fit: Fit) -> bool:
+    """Whether its runs have parted from the data, as in chaos."""
+    return fit.mean > LOST and not is_noise(fit)
+
+
+def followed(fit: Fit) -> Fit:
+    """Fitted, and if that loses the data, fitted to ever longer beginnings of its windows."""
+    direct = fitted(fit)
+    if not lost(direct) or fit.model.system.hides_states:
+        return direct
+    whole = fit.residual
+    samples = whole.truth.shape[1]
+    part = replace(fit, starts=first_guess(fit.model, whole.truth))
+    for end in np.unique(np.geomspace(min(3, samples), samples, BEGINNINGS).round().astype(int)):
+        flow = replace(whole.flow, times=np.ascontiguousarray(whole.flow.times[:, :end]))
+        residual = Simulation(flow, whole.truth[:, :end], whole.weights[:, :end])
+        starts = fitted_starts(residual, part.model, part.starts, FIRST_STEPS)
+        part = Fit(residual, part.model, starts)
+        if 3 * end > samples:  # fewer samples would only mislead the parameters
+            part = fitted(part, 2 * FIRST_STEPS)
+            if lost(part):
+                return direct
+    return min(direct, replace(part, residual=whole), key=lambda each: each.loss)
 
 
 def reweighed(fit: Fit) -> Fit:
@@ -127,11 +164,20 @@ class Contest:
 
     def moved(self, fit: Fit, most: int = 3) -> "Contest":
         """Among the leaders, on the samples of this fit of the best."""
-        contest = Contest(reweighed(self._sharpened(fitted(fit))))
+        fit = followed(fit) if is_noise(self.best) else fitted(fit)
+        contest = Contest(reweighed(self._sharpened(fit)))
         for leader in self.leaders(most, HOPEFUL)[1:]:
-            contest.enter(contest.best.of(leader.model))
+            contest.invite(leader.model)
         return contest
+
+    def invite(self, model: Model) -> None:
+        """Enter a model that the best one's starts may not suit."""
+        residual = self.best.residual
+        starts = self.best.starts
+        if not (math.isfinite(self.best.loss) or model.system.hides_states):
+            starts = first_guess(model, residual.truth)
+        self.enter(Fit(residual, model, fitted_starts(residual, model, starts, FIRST_STEPS)))
 
     def follows(self, shorter: "Contest") -> bool:
         """Whether its best model keeps up with the data, as it did in shorter windows."""
-        return self.best.mean < max(LOST, LOST_FACTOR * shorter.best.mean)
+        return not lost(self.best) or self.best.mean < LOST_FACTOR * shorter.best.mean

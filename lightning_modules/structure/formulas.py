@@ -1,5 +1,6 @@
 """Finds a short equation among the wider terms: regressions propose, and simulation settles."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -50,6 +51,8 @@ ROUNDS = 3
 TRIED = 4
 WITHIN = 2.0
 FINALISTS = 6
+# Noise gives about the same mean square in any window, and no more than this many times as much.
+GROWS = 1.5
 # The cost of a model that strays all of the time: enough to decide between those that fit alike.
 STRAYING = 3.0
 
@@ -69,7 +72,13 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
         contest = contest.moved(contest.best)
         search.improve(contest, ROUNDS)
     if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
-        contest = _on_more_samples(study, contest, start, length)
+        more = unanchored(study, contest.best.model, length, FINAL_SAMPLES)
+        contest = contest.moved(more, FINALISTS)
+        if not start.networks:
+            contest.invite(start)
+    if not exact(contest.best):  # monomials that were too faint, or too quick, for a regression
+        floor = TINY * contest.best.count * (not is_noise(contest.best))
+        contest.enter(reselected(contest.best, study.library, MORE_STEPS, floor))
     return _most_plausible(study, contest)
 
 
@@ -81,35 +90,28 @@ def _climb(study: OrdinaryStudy, search: "_Search") -> dict[int, Contest]:
     contest = search.opening(lengths[0])
     if lengths[0] == SHORTEST and contest.best.mean > HOPELESS / 10:
         coarse = search.from_sample_to_sample()
-        contest.enter(contest.best.of(coarse.best.model))
+        contest.invite(coarse.best.model)
         if contest.best.mean > HOPELESS:
             contest = coarse
             lengths = [PAIR, *lengths]
-    rungs: dict[int, Contest] = {}
-    for length in lengths:
-        if rungs:
-            shorter = contest
-            contest = shorter.moved(unanchored(study, shorter.best.model, length, SEARCH_SAMPLES))
-            if not contest.follows(shorter):
-                break
-        rungs[length] = contest
-        # Over a few samples a misfit looks like noise.
-        if length <= SHORTEST or not is_noise(contest.best):
-            search.improve(contest, ROUNDS if length in (lengths[0], SHORTEST, lengths[-1]) else 1)
-        if exact(contest.best):
+    rungs = {lengths[0]: contest}
+    for length, following in itertools.zip_longest(lengths, lengths[1:]):
+        longer = None
+        if following and is_noise(contest.best):
+            longer = search.lengthened(contest, following)
+        # A misfit may look like noise, but then it grows with the window.
+        if not (longer and is_noise(longer.best) and longer.best.mean < GROWS * contest.best.mean):
+            before = contest.best
+            if following or not is_noise(before):
+                search.improve(contest, ROUNDS if length in (lengths[0], lengths[-1]) else 1)
+            longer = longer if contest.best is before else None
+        if exact(contest.best) or not following:
             break
+        longer = longer or search.lengthened(contest, following)
+        if not longer.follows(contest):
+            break
+        rungs[following] = contest = longer
     return rungs
-
-
-def _on_more_samples(study: OrdinaryStudy, contest: Contest, start: Model, length: int) -> Contest:
-    """These may tell the leaders apart, and show monomials that were too faint for the search."""
-    contest = contest.moved(unanchored(study, contest.best.model, length, FINAL_SAMPLES), FINALISTS)
-    if not exact(contest.best):
-        floor = TINY * contest.best.count * (not is_noise(contest.best))
-        contest.enter(reselected(contest.best, study.library, MORE_STEPS, floor))
-    if not start.networks:
-        contest.enter(contest.best.of(start))
-    return contest
 
 
 def _most_plausible(study: OrdinaryStudy, contest: Contest) -> Fit:
@@ -190,6 +192,13 @@ class _Search:
         contest = Contest(fit)
         contest.enter(reselected(fit, library, MORE_STEPS, TINY * fit.count))
         return contest
+
+    def lengthened(self, contest: Contest, length: int) -> Contest:
+        """With the start as a rival again, since short windows may have hidden its worth."""
+        longer = contest.moved(unanchored(self._study, contest.best.model, length, SEARCH_SAMPLES))
+        if not self._start.networks:
+            longer.invite(self._start)
+        return longer
 
     def improve(self, contest: Contest, rounds: int) -> None:
         """Ask of each rate in turn what the simulation lacks, until none has anything to change."""

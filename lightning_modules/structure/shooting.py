@@ -8,6 +8,7 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit, affordable
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import fitted_starts, tuned
+from lightning_modules.structure.contest import followed, is_white, lost, reweighed, unanchored
 from lightning_modules.structure.terms import reselected
 
 # Samples in a window, in successive epochs: short windows forgive a poor start.
@@ -65,8 +66,27 @@ def shoot(
     )
 
 
+def in_noise(study: OrdinaryStudy, model: Model) -> Fit:
+    """A model that leaves only noise, fitted to all data in the longest windows that it follows."""
+    for length in reversed(window_lengths(study)):
+        fit = followed(unanchored(study, model, length, MOST_SAMPLES, whole=True))
+        if not lost(fit):
+            break
+    return reweighed(fit)
+
+
 def leaves_misfit(study: OrdinaryStudy, model: Model) -> bool:
-    """Whether roll-outs from fitted starts miss the training data by more than white noise."""
-    fit = study.shooting(model, window_lengths(study)[:3][-1], MOST_SAMPLES // 6)
-    fit = replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
-    return not fit.noise.whiteness > 1 - 2 / fit.count**0.5
+    """Whether roll-outs from fitted starts miss the training data by more than white noise.
+
+    Windows in which chaos has its way tell nothing, so then shorter ones are asked.
+    """
+
+    def measure() -> bool:
+        for length in reversed(window_lengths(study)[:3]):
+            fit = unanchored(study, model, length, MOST_SAMPLES // 6)
+            fit = replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
+            if not lost(fit) or study.observed().names.controls:
+                break
+        return not is_white(fit)
+
+    return study.remembered(("misfit", model, study.structure), measure)
