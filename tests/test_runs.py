@@ -147,7 +147,7 @@ def test_generated_data_are_judged_by_their_options(fit, started):
 @pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
 def test_a_fit_from_a_checkpoint_prints_the_new_files_equation(name, slow, fit, tmp_path, capsys):
     fit("--ckpt_path", slow.last.with_name(name), "--data.path", decay(tmp_path / "b.csv", 2))
-    assert re.search("^dx/dt = [-−]2 x$", capsys.readouterr().out, re.MULTILINE)
+    assert re.search(r"^x' = -2\*x$", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -263,5 +263,5 @@ def test_a_greek_name_is_fitted_saved_and_read_again_in_an_ascii_locale(program,
         PYTHONUTF8=0,
         PYTHONCOERCECLOCALE=0,
     )
-    assert len(re.findall("dθ/dt = [-−]2 θ", done.stdout)) == 2
+    assert len(re.findall(r"θ' = -2\*θ", done.stdout)) == 2
     assert "- θ" in (tmp_path / config).read_text(encoding="utf-8")
