@@ -46,8 +46,10 @@ Measure = Callable[[Path], tuple[float, float]]
 
 def oscillator(runs: int, samples: int, seed: int) -> pd.DataFrame:
     """A forced Duffing oscillator."""
-    random, t = np.random.default_rng(seed), np.arange(samples) / 20
-    omega, phase = random.uniform(0.5, 2.5, (runs, 3)), random.uniform(0, 6, (runs, 3))
+    random = np.random.default_rng(seed)
+    t = np.arange(samples) / 20
+    omega = random.uniform(0.5, 2.5, (runs, 3))
+    phase = random.uniform(0, 6, (runs, 3))
 
     def force(t: float) -> np.ndarray:
         return np.sin(omega * t + phase).sum(1) / 2
@@ -71,16 +73,28 @@ def small_case() -> record.Case:
     return given, ("--data.path", WORK / "other.csv")
 
 
+def wrong_terms(lorenz96: Fitted) -> int:
+    found = load(lorenz96.checkpoint).sympy()
+    x = [equation.lhs.expr for equation in found]
+    wrong = 0
+    for k, equation in enumerate(found):
+        true = {1, x[k], x[k - 1] * x[k - 2], x[k - 1] * x[(k + 1) % len(x)]}
+        wrong += len({*equation.rhs.expand().as_coefficients_dict()} ^ true)
+    return wrong
+
+
 class Rows:
     def __init__(self, old: Path, data: Path) -> None:
-        self.old, self.data = old, data
+        self.old = old
+        self.data = data
         self.cases = record.cases(data) | {"small": small_case}
         self.fitted = cache(self._fitted)
 
     def _fitted(self, name: str, checkout: Path) -> tuple[Fitted, float]:
         given, test = self.cases[name]()
         fits = [fit(*given, PYTHONPATH=checkout) for _ in range(3 if name == "small" else 1)]
-        fitted, output = min(fits, key=lambda each: each.seconds), WORK / "metrics.json"
+        fitted = min(fits, key=lambda each: each.seconds)
+        output = WORK / "metrics.json"
         saved = ("--ckpt_path", fitted.checkpoint, "--output", output)
         command("test", *saved, *test, PYTHONPATH=checkout)
         return fitted, json.loads(output.read_text())["test/relative_mse"]
@@ -112,7 +126,8 @@ class Rows:
         return self._simulate("silverbox", 1, t=t, y=frame[["V2"]], u=frame.V1, known=50)
 
     def predict(self) -> Measure:
-        truth, output = oscillator(1000, 1000, 3), WORK / "filled.csv"
+        truth = oscillator(1000, 1000, 3)
+        output = WORK / "filled.csv"
         truth.to_csv(WORK / "many.csv", index=False, float_format="%.9g")
         given = ("--ckpt_path", self.fitted("small", self.old)[0].checkpoint, "--output", output)
         given += ("--data.path", WORK / "many.csv", "--data.context", 1)
@@ -155,8 +170,7 @@ def main() -> None:
         if name in (args.rows or table):
             (then, old_error), (now, error) = map(prepare(), (rows.old, NEW))
             if name == "fit-lorenz96":
-                model = load(rows.fitted("lorenz96", NEW)[0].checkpoint).fitted
-                goal += f"; it has {len(model.terms)} and {len(model.networks)} networks"
+                goal += f"; {wrong_terms(rows.fitted('lorenz96', NEW)[0])} are missing or false"
             row(name, then, now, then / now, goal, old_error, error)
     if "peers" in (args.rows or ["peers"]):
         rollouts.main()

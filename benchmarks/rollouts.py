@@ -31,7 +31,10 @@ Call = Callable[[], np.ndarray]
 
 
 def ours(tolerance: float = LOOSEST) -> Call:
-    x, v, names, ones = state(0), state(1), ("x", "v"), (1.0, 1.0)
+    x = state(0)
+    v = state(1)
+    names = ("x", "v")
+    ones = (1.0, 1.0)
     model = Model(System(names, ("u",), names, (v, ZERO), (x, v), (0.0, 0.0), ones, ones))
     terms = [Term(1, expr) for expr in (x, v, x * x * x, control(0))]
     model = model.with_terms(dict(zip(terms, UNKNOWNS, strict=False)))
@@ -44,7 +47,8 @@ def ours(tolerance: float = LOOSEST) -> Call:
 @numba.njit(inline="always")
 def _rates(y: np.ndarray, u: float, p: np.ndarray, out: np.ndarray) -> None:
     """Each row of `y` is a state and then its six sensitivities."""
-    x, v = y[0, 0], y[1, 0]
+    x = y[0, 0]
+    v = y[1, 0]
     stiffness = p[0] + 3 * p[2] * x * x
     for k in range(7):
         out[0, k] = y[1, k]
@@ -58,10 +62,14 @@ def _rates(y: np.ndarray, u: float, p: np.ndarray, out: np.ndarray) -> None:
 
 @numba.njit(fastmath={"contract"})
 def _rk4(u: np.ndarray, p: np.ndarray, pieces: int) -> np.ndarray:
-    y, h = np.zeros((len(u), 2, 7)), STEP / pieces
+    y = np.zeros((len(u), 2, 7))
+    h = STEP / pieces
     y[0, :, 0] = p[4:]
     y[0, 0, 5] = y[0, 1, 6] = 1
-    first, now, last, rates = y[0].copy(), y[0].copy(), y[0].copy(), np.empty((2, 7))
+    first = y[0].copy()
+    now = y[0].copy()
+    last = y[0].copy()
+    rates = np.empty((2, 7))
     for n in range(len(u) - 1):
         for piece in range(pieces):
             for node, weight, reach in RK4:

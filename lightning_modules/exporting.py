@@ -33,7 +33,8 @@ class _Field(nn.Module):
 
     def __init__(self, model: Model, interface: Interface) -> None:
         super().__init__()
-        evaluator, self._inputs = Evaluator(model, functions=PORTABLE), interface.inputs
+        evaluator = Evaluator(model, functions=PORTABLE)
+        self._inputs = interface.inputs
         self._results = [evaluator.function(e, self._inputs) for e in interface.results.values()]
 
     def forward(self, inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -47,9 +48,11 @@ def export(model: FieldModel, path: str | Path, keep: Iterable[str] = ()) -> dic
 
     Gives the metadata that went with it.
     """
-    path, fitted = Path(path).expanduser(), model.fitted
+    path = Path(path).expanduser()
+    fitted = model.fitted
     check_output(path, keep, FORMATS)
-    suffix, timed = path.suffix.lower(), bool(model.hparams.get("time_input"))
+    suffix = path.suffix.lower()
+    timed = bool(model.hparams.get("time_input"))
     interface = Interface.of(fitted, timed, from_outputs=suffix != ".py")
     with replacing(path) as temporary:
         if suffix == ".py":

@@ -12,7 +12,9 @@ def _cells(tag: str, values: Iterable[Any]) -> str:
 
 def html(kind: str, report: dict[str, Any]) -> str:
     """Names come from a user's file, so all text is escaped."""
-    verdict, error, equations = report["verdict"], report["error"], "\n".join(report["equations"])
+    verdict = report["verdict"]
+    error = report["error"]
+    equations = "\n".join(report["equations"])
     scored = "" if error is None else f", with an error of {error:.2g} of the variance"
     parts = [
         f"<p><b>{kind}: {escape(str(verdict))}</b>{scored}</p>",

@@ -101,7 +101,8 @@ def _successor(fitted: FieldModel) -> FieldModel:
     """A new model with the same options, whose fit starts from this one and leaves it as it is."""
     options = {name: value for name, value in fitted.hparams.items() if not name.startswith("_")}
     model = type(fitted)(**options)
-    model.restored, model.structure = fitted.restored, fitted.structure
+    model.restored = fitted.restored
+    model.structure = fitted.structure
     return model
 
 

@@ -23,7 +23,8 @@ NODES = _ROOTS[:, 0].clip(max=1 - 1e-9)
 # What halving all steps may still change. The halved ones are used, and are some 30 times better.
 TOLERANCE = 1e-5
 # Where refinement gives up: its rounds, and the entries of all the steps' matrices.
-MOST_ROUNDS, MOST_VALUES = 16, 2**24
+MOST_ROUNDS = 16
+MOST_VALUES = 2**24
 
 # From a mesh and its nodes (steps, 3), to the states, rates and Jacobians at the nodes.
 Along = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -75,7 +76,8 @@ def converged(along: Along, times: np.ndarray, breaks: np.ndarray, spread: np.nd
     """On a mesh through `times` and `breaks`, fine enough from each of the times to the next."""
 
     def errors(between: np.ndarray) -> np.ndarray:
-        rough, better = coarse.across(between, spread), fine.across(between, spread)
+        rough = coarse.across(between, spread)
+        better = fine.across(between, spread)
         return abs(rough - better).max((2, 3)) / (1 + abs(better).max((2, 3)))
 
     mesh = np.union1d(times, breaks)

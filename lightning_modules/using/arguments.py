@@ -145,7 +145,8 @@ class Samples(Control):
     @cached_property
     def _splines(self) -> tuple[Callable, Callable, Tensor]:
         """Both kinds, and which columns `own` holds though they move."""
-        times, table = self.times.numpy(), self.values.flatten(1)
+        times = self.times.numpy()
+        table = self.values.flatten(1)
         later = torch.lerp(self.times[:-1], self.times[1:], 0.3).expand(self.values.shape[1], -1)
         fixed = self.values.detach()
         stays = (self.own(later).transpose(0, 1) == fixed[:-1]).flatten(0, -2).all(0)
@@ -235,7 +236,8 @@ def with_parameters(model: Model, given: Mapping[str, Any]) -> tuple[Model, Tens
     places, units = _named(model)
     for name, value in given.items():
         require(name in places, f"there is no parameter {name!r}; the model has {[*places]}")
-        place, new = places[name], as_tensor(value)
+        place = places[name]
+        new = as_tensor(value)
         require(
             new.numel() == values[place].numel() and new.isfinite().all(),
             f"the parameter {name!r} takes {values[place].numel()} finite number(s)",

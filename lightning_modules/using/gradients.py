@@ -18,12 +18,13 @@ from lightning_modules.fields.system import Model
 from lightning_modules.flows import caputo, driving
 from lightning_modules.flows.ordinary import PATIENT, OrdinaryFlow
 from lightning_modules.using.arguments import Function
-from solvers.controls import Control
+from solvers.controls import Control, Pieces
 from solvers.fractional.refinement import solve_to_tolerance
 from solvers.tangent import Carried, Steps, converged
 
 # Of the roll-outs along which the derivatives are taken.
-ORDINARY_TOLERANCE, FRACTIONAL_TOLERANCE = 1e-9, 1e-5
+ORDINARY_TOLERANCE = 1e-9
+FRACTIONAL_TOLERANCE = 1e-5
 # The share of the mean step by which a delay is moved, for a central difference.
 LAG_NUDGE = 1e-3
 
@@ -58,10 +59,10 @@ class Graph:
         """A new one each time, since one that was first used without gradients never has any."""
         return Evaluator(self.model, values=self.values)
 
-    def drive(self, t: Tensor, model: Model | None = None) -> Tensor:
+    def drive(self, t: Tensor) -> Tensor:
         """The inputs after the states, as (trajectories, len(t), inputs)."""
         times = t.expand(self.count, -1)
-        values = driving.with_delays(model or self.model, self.control)(times)
+        values = driving.with_delays(self.model, self.control)(times)
         return torch.cat([values, times[..., None]], -1)
 
     def evaluated(self, exprs: list[Expr], states: Tensor, drive: Tensor) -> Tensor:
@@ -79,7 +80,8 @@ class Graph:
 
         The implicit function theorem, on the least squares with the prior that gave that state.
         """
-        system, drive = self.model.system, self.drive(self.times[:1])[:, 0]
+        system = self.model.system
+        drive = self.drive(self.times[:1])[:, 0]
         spread = solved.new_tensor(system.spread)
         weights = measured.isfinite() / solved.new_tensor(system.output_spread)
 
@@ -108,30 +110,31 @@ class Graph:
         if isinstance(self.control, Function):
             knots = self.control.events(self.times)
         else:
-            knots = self.control.pieces(self.times[None]).knots[0]
+            knots = self._pieces.knots[0]
         found = np.add.outer(np.append(0, driving.lags(self.model)), np.asarray(knots)).ravel()
         return found[(found > float(self.times[0])) & (found < float(self.times[-1]))]
 
     def _with_memory(self, start: Tensor) -> Tensor:
-        unit, breaks = self.model.system.time_unit, torch.from_numpy(self._breaks())
+        unit = self.model.system.time_unit
+        breaks = torch.from_numpy(self._breaks())
         beside = breaks.new_tensor([[-1], [1]]) * caputo.JUST * self.times.diff().min()
         jumps = breaks[self.control.jumps(breaks.expand(self.count, -1)).any(0)]
         mesh = torch.cat([self.times, breaks, (jumps + beside).flatten()]).unique() / unit
         problem = caputo.differentiable(
             self.evaluator, start, lambda t: self.drive(t * unit).transpose(0, 1)
         )
-        problem.rate(mesh[:1], start[None])  # its first use, and the solver's has no gradients
+        problem.rate(mesh[:1], start[None])  # binds the parameters while gradients are on
         solution = solve_to_tolerance(problem, mesh, FRACTIONAL_TOLERANCE, 10**6)
         return solution.states[torch.searchsorted(solution.mesh, self.times / unit)].transpose(0, 1)
 
     @cached_property
-    def _pieces(self) -> OrdinaryFlow:
-        times = self.times.expand(self.count, -1)
-        return OrdinaryFlow.of(times, self.control, ORDINARY_TOLERANCE, PATIENT)
+    def _pieces(self) -> Pieces:
+        return self.control.pieces(self.times.expand(self.count, -1))
 
     @torch.no_grad()
     def _solved(self, model: Model, start: Tensor, t: np.ndarray) -> np.ndarray:
-        times, pieces = np.tile(t, (self.count, 1)), self._pieces.pieces
+        times = np.tile(t, (self.count, 1))
+        pieces = self._pieces
         samples = self.times.numpy()
         flow = _DosedAtSamples(times, self.control, pieces, ORDINARY_TOLERANCE, PATIENT, samples)
         return flow.solve(model, start.detach().numpy())
@@ -162,7 +165,8 @@ class Graph:
 
     def _jumped(self, steps: Steps, ends: np.ndarray, pushes: Tensor) -> tuple[Tensor, Tensor]:
         """The carries and pushes, with the jumps after the steps that end on a sample."""
-        drive, before = self.drive(self.times[1:]), torch.from_numpy(steps.states[:, ends, -1])
+        drive = self.drive(self.times[1:])
+        before = torch.from_numpy(steps.states[:, ends, -1])
 
         def after(states: Tensor) -> Tensor:
             result = states.clone()
@@ -174,7 +178,8 @@ class Graph:
             return result
 
         slopes = jacobian(lambda states: after(states).sum((0, 1)), before).movedim(0, -2)
-        carries, pushes = torch.tensor(steps.carries), pushes.clone()
+        carries = torch.tensor(steps.carries)
+        pushes = pushes.clone()
         carries[:, ends] = slopes @ carries[:, ends]
         pushes[:, ends] = slopes @ pushes[:, ends] + after(before)[..., None]
         return carries, pushes
@@ -184,7 +189,8 @@ class Graph:
 
         A delay moves the times of a control's jumps, which no derivative of the rates shows.
         """
-        delays, found = self.model.system.delays, []
+        delays = self.model.system.delays
+        found = []
         move = LAG_NUDGE * float(self.times[-1] - self.times[0]) / len(self.times)
         for place, delay in enumerate(delays if self.values.requires_grad and move else ()):
             lag = self.evaluator.function([delay.lag])({})[0]

@@ -33,7 +33,8 @@ class Interface(NamedTuple):
     @classmethod
     def of(cls, model: Model, timed: bool = False, from_outputs: bool = False) -> "Interface":
         """With `from_outputs`, fractional rates that see only the outputs take them as inputs."""
-        system, rates = model.system, rates_of(model)
+        system = model.system
+        rates = rates_of(model)
         from_outputs &= bool(system.orders) and not (system.hides_states or system.statements)
         from_outputs &= all(leaf.op != "state" for leaf in nodes(rates))
         results = {"rates": rates if from_outputs else [in_states(system, e) for e in rates]}

@@ -80,14 +80,16 @@ def linearise(model: Model, state: Any, controls: Any, t: float, pade: int) -> A
     from scipy.linalg import block_diag
     from scipy.signal import StateSpace
 
-    system, evaluator = model.system, Evaluator(model)
+    system = model.system
+    evaluator = Evaluator(model)
     require(not system.domain, "a PDE has no finite state to linearise in")
     require(
         not system.orders or bool((evaluator.orders() == 1).all()),
         "a fractional system has memory, which no StateSpace holds",
     )
     require(isinstance(pade, int) and 0 <= pade <= 20, "pade must be a whole number up to 20")
-    count, inputs = len(system.states), len(system.controls)
+    count = len(system.states)
+    inputs = len(system.controls)
     u = _vector([0] * inputs if controls is None else controls, "controls", system.controls)
     sources = [delay.control for delay in system.delays]
     drive = torch.cat([u, u[sources], u.new_tensor([t])])

@@ -73,7 +73,8 @@ def _untold(system: System) -> int:
 
 def _start(system: System, given: Given) -> _Start:
     kinds = [kind for kind in ("y0", "state", "history") if getattr(given, kind) is not None]
-    measured, axes = len(system.measured), len(_axes(system))
+    measured = len(system.measured)
+    axes = len(_axes(system))
     if not kinds and not axes and not _untold(system):
         sampled = given.controls is not None and not callable(given.controls)
         drive = as_tensor(given.controls).shape if sampled else ()
@@ -81,7 +82,8 @@ def _start(system: System, given: Given) -> _Start:
         nothing = torch.full((math.prod(batch), 1, measured), math.nan, dtype=torch.float64)
         return _Start("y0", nothing, batch, False)
     require(len(kinds) == 1, "pass one of y0, state and history")
-    kind, values = kinds[0], as_tensor(getattr(given, kinds[0]))
+    kind = kinds[0]
+    values = as_tensor(getattr(given, kind))
     require(
         kind == "history" or np.isfinite(values.detach().numpy()).all(), f"{kind} must be finite"
     )
@@ -135,7 +137,8 @@ def _exposed(model: Model) -> Model:
 
 
 def _data(model: Model, known: Tensor, times: Tensor, control: Control) -> Trajectories:
-    system, (count, samples) = model.system, known.shape[:2]
+    system = model.system
+    count, samples = known.shape[:2]
     states = known.new_full((count, len(times), *known.shape[2:]), math.nan)
     states[:, :samples] = known
     names = Names(system.measured, system.controls, _axes(system))
@@ -149,7 +152,9 @@ def _solved(
     model: Model, known: Tensor, times: Tensor, control: Control, device: torch.device
 ) -> Tensor:
     """What is measured, from these first samples of it."""
-    system, samples, steps = model.system, known.shape[1], times
+    system = model.system
+    samples = known.shape[1]
+    steps = times
     if isinstance(control, Function) and (system.domain or system.orders or not compiles(model)):
         events = control.events(times)
         steps = torch.cat([times, events[events > times[samples - 1]]]).unique()
@@ -166,7 +171,8 @@ def _whole(
     model: Model, start: _Start, times: Tensor, control: Control, device: torch.device
 ) -> Tensor:
     """All of the states, from the last sample of the start on."""
-    known, samples = start.values.detach(), start.values.shape[1]
+    known = start.values.detach()
+    samples = start.values.shape[1]
     if start.kind != "state" and model.system.domain:
         known = known[:, -1:]
     elif start.kind != "state":
@@ -218,17 +224,22 @@ def simulate(
     model: Model, t: Any, given: Given, return_state: bool, wraps: Sequence, device: torch.device
 ) -> Any:
     """A history of angles that have these `wraps` is made continuous, as the result is."""
-    start, clock = _start(model.system, given), as_times(t)
+    start = _start(model.system, given)
+    clock = as_times(t)
     count, samples, *grid, _ = start.values.shape
     require(samples <= len(clock), "the history must be from 1 to len(t) samples long")
     model, values = with_parameters(_overruled(model, start), given.parameters or {})
-    system, known, last, times = model.system, start.values, samples - 1, clock - clock[0]
+    system = model.system
+    known = start.values
+    last = samples - 1
+    times = clock - clock[0]
     require(
         not (system.jumps and callable(given.controls)),
         "a dose is given at a sample, so this model takes its controls as samples at t",
     )
     like = getattr(given, start.kind)
-    tensors, drive = isinstance(like, Tensor), (count, *grid, len(system.controls))
+    tensors = isinstance(like, Tensor)
+    drive = (count, *grid, len(system.controls))
     control, traced = as_controls(given.controls, clock, drive, system.degree, tensors)
     gradients = torch.is_grad_enabled() and bool(
         traced or known.requires_grad or values.requires_grad

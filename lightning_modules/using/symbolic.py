@@ -22,7 +22,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def equations(model: Model, symbols: bool) -> list[Any]:
     """See `Usable.sympy`."""
-    system, t = model.system, sympy.Symbol("t")
+    system = model.system
+    t = sympy.Symbol("t")
     space = [*map(sympy.Symbol, system.domain.axes if system.domain else ())]
 
     def signal(name: str, time: Any = t) -> Any:

@@ -6,6 +6,7 @@ import torch
 
 from datamodules import InputError
 from lightning_modules.fields import expressions as e
+from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import NAMED, Model, System
 
@@ -107,6 +108,17 @@ def test_a_stiff_system(holding):
     x, y, fast, slow = e.state(0), e.state(1), e.parameter(NAMED, 0), e.parameter(NAMED, 1)
     model = holding(named(fast * (y * y - x), e.control(0) - slow * x, fast=1e6, slow=0.5))
     check(lambda y0, u, k: model.simulate(y0, T, u, parameters={"slow": k}), [0, 1], SMOOTH, 0.5)
+
+
+def test_a_users_own_module(example, holding):
+    model = example()
+    own = Network("own", "torch.nn.Linear", (2, 2), (0.0, 0.1), (1.0, 2.0), (0.3, 0.2))
+    model = holding(model.with_network(*initialised(own, 0), model.system.outputs))
+    check(
+        lambda y0, weights: model.simulate(y0, T[:3], 0.5, parameters={"own": weights}),
+        *([1, 0.5], model.coefficients()["own"]),
+        tolerance=1e-3,
+    )
 
 
 def test_a_fractional_system(example, holding):
