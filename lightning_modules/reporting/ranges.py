@@ -44,7 +44,9 @@ def _ends(facts: Mapping[str, Any]) -> np.ndarray:
 def excess(facts: Mapping[str, Any], data: Trajectories, predicted: Tensor) -> np.ndarray:
     """(trajectories, samples, states and controls): the ranges by which a forecast is outside."""
     low, high = _ends(facts)
-    controls = data.control.with_degree(0)(data.times)
+    controls = (
+        data.control.with_degree(0)(data.times) if data.names.controls else predicted[..., :0]
+    )
     values = torch.cat([predicted, controls.to(predicted)], -1)[..., : len(low)].numpy()
     width = np.where(high > low, high - low, np.where(high == 0, 1.0, abs(high)))
     beyond = np.nan_to_num(np.maximum(low - values, values - high) / width, posinf=0).clip(min=0)

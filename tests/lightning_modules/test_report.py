@@ -113,6 +113,20 @@ def test_terms_that_the_data_cannot_tell_apart_are_named():
         assert any("cannot tell" in note and "y_xx" in note for note in notes) == alike
 
 
+def test_a_field_has_a_band_and_a_range(fit, tmp_path, capsys):
+    x = np.arange(16) * np.pi / 8
+    t = np.linspace(0, 2, 30)
+    field = np.exp(-0.4 * t[:, None]) * np.sin(2 * x) + np.exp(-0.1 * t[:, None]) * np.sin(x)
+    np.savez(tmp_path / "a.npz", t=t, x=x, s=field)
+    np.savez(tmp_path / "b.npz", t=t, x=x, s=3 * field)
+    names = ("--data.states", "s", "--data.space", "[x]", "--trainer.logger", "false")
+    run = fit(*columns(tmp_path / "a.npz", *names, "--plot", tmp_path / "fit.png"))
+    given = (tmp_path / "b.npz", "--data.context", 1, "--interval", 0.9)
+    found = np.load(run.predict(*given, suffix=".npz"))
+    assert (found["s_high"][1:] - 3 * field[1:] > 0.1).all()
+    assert "'s' leaves the range" in capsys.readouterr().out
+
+
 def test_a_control_that_is_on_for_a_moment_is_found_and_an_idle_one_is_named():
     random = np.random.default_rng(0)
     u = np.zeros((150_000, 3))
