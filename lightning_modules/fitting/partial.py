@@ -199,13 +199,15 @@ class PartialStudy(OrdinaryStudy):
     def shooting(self, model: Model, length: int, samples: int, whole: bool = False) -> FieldFit:
         """A few windows of the raw samples. In noise, their starts are smoothed from both sides.
 
-        A window is `ONE_STEP`, or else a quarter of a record.
+        A window is `ONE_STEP`, or else a quarter of a record. Between sensors a start is a guess,
+        so there it is all of one.
         """
         data = self.observed(whole)
         domain = model.system.domain
         assert domain is not None
         typical = min(_span(data), int(data.lengths.median()))
-        span = ONE_STEP if length <= ONE_STEP else ONE_STEP + typical // 4
+        longest = typical if self.has_sensors else ONE_STEP + typical // 4
+        span = ONE_STEP if length <= ONE_STEP else max(ONE_STEP, longest)
         span = min(span, LONGEST_MEASURED) if domain.measured else span
         count = max(4, POINTS // math.prod(data.grid))
         count = min(count, -(-int((data.lengths - 1).sum()) // (span - 1)))

@@ -23,7 +23,7 @@ from solvers.spectral.axis import fitted
 GAPS = (0.0, 0.5, 1.0)
 # As so many fitted numbers count a measured wall, which each forecast needs to be given, and a
 # gap that does not put the wall at the roundest coordinate.
-MEASURED_COST = 4.0
+MEASURED_COST = 3.0
 GAP_COST = 0.5
 # A value that varies by more than this share of the state's spread is not tried as a fixed one.
 STEADY = 0.5
