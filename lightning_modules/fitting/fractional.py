@@ -147,14 +147,14 @@ class FractionalStudy(Study):
 
     def is_long(self, whole: bool) -> bool:
         """Whether so many samples are left after thinning that a search takes only the first."""
-        return self.thinned(whole).times.shape[1] > 2 * MOST_NODES
+        return self.thinned(whole).times.shape[1] > MOST_NODES
 
     def simulation(self, model: Model, whole: bool = False, brief: bool = True) -> FractionalFit:
         """From the first samples. Of a long record, a `brief` one covers only the beginning."""
         whole = whole or not self.options["finish"]  # there is then no refit
         cut = brief and self.is_long(whole)
         data = self.thinned(whole)
-        data = data.until(data.lengths.clamp(max=2 * MOST_NODES)) if cut else data
+        data = data.until(data.lengths.clamp(max=MOST_NODES)) if cut else data
         return self.fit_to(model, data, (whole, cut))
 
     def fit_to(self, model: Model, data: Trajectories, key: Hashable) -> FractionalFit:

@@ -119,5 +119,7 @@ def criterion(fit: FractionalFit, closest: FractionalFit, networks: bool = True)
 
 
 def better(study: Study, new: FractionalFit, old: FractionalFit) -> FractionalFit:
+    if is_exact(new) and is_exact(old):  # what is left is where each minimisation has stopped
+        return min(old, new, key=lambda fit: judge.cost(fit.model))
     closest, (first, second) = alike(study, new, old)
     return new if criterion(first, closest) < criterion(second, closest) else old

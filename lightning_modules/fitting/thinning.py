@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from datamodules.trajectories import Trajectories
 
-# The samples that are kept where the controls do nothing of note.
-MOST_NODES = 4000
+# The most samples that a search takes, and those that are kept of more where little goes on.
+MOST_NODES, SPARSE = 8000, 2500
 # A control that leaves the line between two kept samples by this share of its range is busy there.
 STRAIGHT = 2e-3
 # The states are busy where they leave that line by this share, and by many times their noise.
@@ -19,9 +19,9 @@ RESOLVED, BEYOND_NOISE = 0.02, 6
 def thinned(data: Trajectories) -> Trajectories:
     """Ever sparser with time, as a relaxation allows, but with all samples where more goes on."""
     count = data.times.shape[1]
-    if count <= 2 * MOST_NODES:
+    if count <= MOST_NODES:
         return data
-    shares = torch.linspace(0, 1, MOST_NODES, dtype=torch.float64) ** 2
+    shares = torch.linspace(0, 1, SPARSE, dtype=torch.float64) ** 2
     sparse = ((count - 1) * shares).round().long()
     sparse = torch.cat([sparse, data.lengths - 1, (data.context - 1).clamp(min=0)]).unique()
     cells = torch.searchsorted(sparse, torch.arange(count)).clamp(min=1)

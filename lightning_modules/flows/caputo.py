@@ -24,6 +24,8 @@ from solvers.fractional.refinement import solve_to_tolerance
 
 # A share of a step: where a node stands beside a control's jump.
 JUST = 1e-9
+# A free run at many times is solved at this many, if that leaves this share of error at most.
+ANCHORS, SMOOTH = 10_000, 1e-6
 # From times (n,) to the inputs after the states, (n, trajectories, inputs).
 Drive = Callable[[Tensor], Tensor]
 
@@ -104,6 +106,9 @@ def _problem(model: Model, starts: Tensor, drive: Drive) -> Problem:
 @torch.no_grad()
 def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, strict: bool) -> Tensor:
     """The outputs at `times`, which all trajectories share. NaN for one that cannot be solved."""
+    if len(times) > 4 * ANCHORS and not model.system.controls:
+        if (outputs := _interpolated(model, starts, times, control, strict)) is not None:
+            return outputs
     if model.system.starts:
         starts = torch.from_numpy(driving.at_origin(model, control, starts.numpy())[0])
     unit = model.system.time_unit
@@ -127,6 +132,27 @@ def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, stri
         break
     inputs = drive_of(control, len(starts), 1.0)(times).transpose(0, 1)
     return Evaluator(model).outputs(states, inputs)
+
+
+def _interpolated(
+    model: Model, starts: Tensor, times: Tensor, control: Control, strict: bool
+) -> Tensor | None:
+    """From a roll-out at few of the times, if a spline through half of those meets the rest."""
+    from scipy.interpolate import make_interp_spline
+
+    shares = torch.linspace(0, 1, ANCHORS, dtype=torch.float64) ** 3
+    anchors = times[((len(times) - 1) * shares).round().long().unique()]
+    outputs = roll_out(model, starts, anchors, control, strict).numpy()
+    if not np.isfinite(outputs).all():
+        return None
+    # Up to here every time is an anchor, so the singularity at the origin needs no spline.
+    first = int((anchors == times[: len(anchors)]).sum()) // 2
+    half = make_interp_spline(anchors[first::2], outputs[:, first::2], axis=1)
+    misses = half(anchors[2 * first : -1]) - outputs[:, 2 * first : -1]
+    if (abs(misses) > SMOOTH * abs(outputs).max(1, keepdims=True)).any():
+        return None
+    later = make_interp_spline(anchors[first:], outputs[:, first:], axis=1)(times[first:])
+    return torch.from_numpy(np.concatenate([outputs[:, :first], later], 1))
 
 
 def _solved(problem: Problem, mesh: Tensor, strict: bool, most_steps: int) -> Solution:
