@@ -51,16 +51,19 @@ def differentiable(
     drive: Drive,
     running: Callable[[Tensor], Tensor] | None = None,
     method: Method = "trapezoid",
+    dtype: torch.dtype = torch.float64,
 ) -> Problem:
-    """By torch alone. Where a trajectory is not `running` it stands still."""
+    """By torch alone, in the evaluator's `dtype`. A trajectory stands still unless `running`."""
 
     def rate(t: Tensor, z: Tensor) -> Tensor:
-        rates = evaluator.rates(z, drive(t))
+        rates = evaluator.rates(z.to(dtype), drive(t).to(dtype))
         return rates if running is None else rates * running(t)[..., None]
 
-    alpha = evaluator.orders() if evaluator.system.orders else starts.new_ones(1)
+    alpha = evaluator.orders().double() if evaluator.system.orders else starts.new_ones(1)
     alpha = alpha[0] if len(alpha) == 1 else alpha.expand_as(starts)
-    return Problem(Rate(rate), starts, alpha, method, slope=torch.zeros_like(starts))
+    timed = Rate(rate, dtype)
+    timed.time_dtype = torch.float64
+    return Problem(timed, starts, alpha, method, slope=torch.zeros_like(starts))
 
 
 def marched(

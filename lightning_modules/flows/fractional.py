@@ -31,7 +31,7 @@ BESIDE = (-caputo.JUST, caputo.JUST, 1 / 64, 1 / 16, 1 / 4)
 MOST_BESIDE = 16_000
 
 
-def training_mesh(times: Tensor, control: Control, unit: float) -> Tensor:
+def training_mesh(times: Tensor, control: Control, unit: float, rough: bool = False) -> Tensor:
     """Graded at the origin and after a control's jumps, and through the samples if they are few."""
     nodes = pad(times[times > 0].unique() / unit, (1, 0))
     most = 2 * times.shape[1]
@@ -42,7 +42,7 @@ def training_mesh(times: Tensor, control: Control, unit: float) -> Tensor:
     beside = times[jumps] / unit + steps * steps.new_tensor(BESIDE)[:, None]
     if len(beside.unique()) > max(MOST_BESIDE, most):
         beside = beside[:1]  # which still keeps the jump from being taken for a ramp
-    mesh = graded(nodes, depth=1e-4, ratio=1.5, steps=100)
+    mesh = graded(nodes, 1e-2, 2.0, steps=32) if rough else graded(nodes, 1e-4, 1.5, steps=100)
     return torch.cat([mesh, beside[beside < nodes[-1]]]).unique()
 
 

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,18 @@ import torch
 from torch import Tensor
 
 from datamodules import ranks
+from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import DIRECT, ORDER, Model
 from lightning_modules.fitting.fit import MOST_WEIGHTS
-from lightning_modules.fitting.fractional import LOWEST_ORDER, FractionalStudy
+from lightning_modules.fitting.fractional import HIGHEST_ORDER, LOWEST_ORDER, FractionalStudy
 from lightning_modules.fitting.settling import FractionalFit, settled
 from lightning_modules.fitting.simulation import tuned
 from lightning_modules.flows import caputo, driving
+from lightning_modules.flows.fractional import training_mesh
+from lightning_modules.thresholds import FAR_FROM_ZERO
 from lightning_modules.stages.base import GradientStage, Objective, Stage, Standing, adam_options
 from solvers import SolverError
 from solvers.fractional.problem import Guess
@@ -32,13 +36,15 @@ BRIEF: dict[str, Any] = {"epochs": 2, "steps": 12, "rate": 2e-4, "decay": 0.2}
 WORKING: dict[str, Any] = {"epochs": 12, "steps": 50, "rate": 5e-3, "decay": 0.02}
 # After a scan, a first step at this learning rate moves the outputs by as much as they are off.
 FULL_STEP = 1e-2
+# The steps of a hidden layer's weights beside the last layer's, times its number of inputs.
+HIDDEN_PACE = 2.0
 
 
 def begin(now: Standing) -> Model:
     """Initialise the field's weights θ, and the order's φ so that they give the present α."""
     model, study = now.best, now.study
     if not study.options["start"] and study.has_network and not model.networks:
-        model = study.with_network(model, study.library.rate_scale)
+        model = study.with_network(model, _first_gain(study))
     network = _order_network(model)
     seed = study.structure.seed + 1
     alpha = model.parameters[ORDER].values
@@ -59,8 +65,8 @@ def objective(now: Standing, generator: torch.Generator) -> Objective:
 
     def losses(vector: Tensor) -> Iterator[Tensor]:
         while True:  # for each iteration:
-            evaluator = Evaluator.of_vector(model, unknowns.values(vector))  # α ← α_φ
-            outputs = batch.solve(evaluator)  # h ← Solve(α, f_θ, h₀, t₀ … t_f)
+            values = unknowns.values(vector)  # α ← α_φ
+            outputs = batch.solve(values)  # h ← Solve(α, f_θ, h₀, t₀ … t_f)
             if outputs is None:
                 return
             loss = batch.errors(outputs).square().sum()  # evaluate the loss
@@ -71,15 +77,29 @@ def objective(now: Standing, generator: torch.Generator) -> Objective:
 
 
 def joint_stage(study: FractionalStudy) -> Stage:
-    """It does the work where there is no scan, or a network is too large for second-order steps."""
-    sizes: list[int] = []
-    if not study.has_terms:
-        blank = study.with_network(study.library.blank, study.library.rate_scale)
-        sizes = blank.system.networks[0].parts
-    works = not study.options["start"] or sum(sizes) > 10 * MOST_WEIGHTS
     given = {key: value for key, value in adam_options(study.options).items() if value is not None}
-    settings = (WORKING if works else BRIEF) | given
+    settings = (WORKING if _works(study) else BRIEF) | given
     return GradientStage(name="joint", begin=begin, objective=objective, **settings)
+
+
+def _works(study: FractionalStudy) -> bool:
+    """Whether there is no scan before it, or a network too large for the steps after it."""
+    if study.has_terms or not study.options["start"]:
+        return not study.options["start"]
+    blank = study.with_network(study.library.blank, study.library.rate_scale)
+    return sum(blank.system.networks[0].parts) > 10 * MOST_WEIGHTS
+
+
+def _first_gain(study: FractionalStudy) -> np.ndarray:
+    """The size of each rate: that of the fastest changes over a fiftieth of the samples."""
+    scale = study.library.rate_scale
+    if study.options["method"] == "pece":
+        return scale
+    data = study.thinned(whole=True)
+    lag = 1 + data.times.shape[1] // 50
+    spans = (data.times[:, lag:] - data.times[:, :-lag]) / study.library.blank.system.time_unit
+    slopes = ((data.states[:, lag:] - data.states[:, :-lag]) / spans[..., None]).numpy()
+    return np.fmax(np.nan_to_num(abs(slopes), posinf=0).max(1).mean(0), scale)
 
 
 def _order_network(model: Model) -> Network:
@@ -96,6 +116,7 @@ class _Unknowns:
 
     def __init__(self, study: FractionalStudy, model: Model, scale: float) -> None:
         self._model = model
+        self._published = study.options["method"] == "pece"
         phi = model.parameters[ORDER_NETWORK].values
         self._units = scale * np.concatenate([np.ones_like(phi), _units(study, model)])
         self._split = [len(phi), len(model.parameters.vector)]
@@ -106,7 +127,12 @@ class _Unknowns:
         phi, theta = (vector * vector.new_tensor(self._units)).split(self._split)
         parameters = self._model.parameters
         before = vector.new_tensor(parameters[ORDER].values)
-        alpha = (before.floor() + _logits(self._model, phi).sigmoid()).clamp(min=LOWEST_ORDER)
+        logits = _logits(self._model, phi)
+        share = logits.sigmoid()
+        if not self._published:
+            # The sigmoid's own slope would keep an order that has neared 1 from ever coming back.
+            share = share.detach() + (logits - logits.detach()) / 4
+        alpha = (before.floor() + share).clamp(LOWEST_ORDER, HIGHEST_ORDER)
         places = torch.from_numpy(np.flatnonzero(parameters.among_free(ORDER))).to(vector.device)
         return theta.index_put((places,), torch.where(before == 1, 1.0, alpha))
 
@@ -121,6 +147,13 @@ def _units(study: FractionalStudy, model: Model) -> np.ndarray:
     sizes = study.library.probe[:, len(system.outputs) : -1].square().mean(0).sqrt().numpy()
     gains = np.outer(system.output_spread, 1 / np.where(sizes > 0, sizes, 1)).ravel()
     units[model.parameters.among_free(DIRECT)] = gains[: len(model.parameters[DIRECT].values)]
+    for network in system.networks if study.options["method"] != "pece" else ():
+        if network.built_in:
+            # Slow hidden layers keep the field simple until α has settled. A field that bends at
+            # will can follow the training runs at any order.
+            layers = [np.full((m + 1) * n, HIDDEN_PACE / m) for m, n in pairwise(network.sizes)]
+            layers[-1][:] = 1
+            units[model.parameters.among_free(network.name)] = np.concatenate(layers)
     return units
 
 
@@ -134,28 +167,35 @@ class _Batch:
     """Some of a fit's trajectories, as tensors on the device."""
 
     def __init__(self, study: FractionalStudy, fit: FractionalFit, rows: np.ndarray) -> None:
-        own = fit.residual.take(rows)
-        flow = own.flow
+        part = fit.residual.take(rows)
+        flow = part.flow
         device = study.source.device
         self._method = study.options["method"]
-        mesh = flow.mesh
+        self._model = fit.model
+        self._dtype = torch.float64
         if self._method == "pece":  # on the data's own grid
-            mesh = torch.cat([mesh[:1], flow.times.flatten() / flow.unit]).unique()
-        self._flow = flow.on(mesh.to(device))
+            flow = flow.on(torch.cat([flow.mesh[:1], flow.times.flatten() / flow.unit]).unique())
+        elif _works(study):  # Adam alone will not come near the errors of a quick solve
+            flow = flow.on(training_mesh(flow.times, flow.control, flow.unit, rough=True))
+            centre, spread = fit.model.system.scale
+            near = (abs(centre) <= FAR_FROM_ZERO * spread).all()
+            self._dtype = torch.float32 if near and kernel.compiles(fit.model) else torch.float64
+        self._flow = flow.on(flow.mesh.to(device))
         self._drive = self._flow.drive(fit.model)
         # The processes' gradients are averaged.
         count = fit.count / len(ranks.blocks(len(fit.starts)))
         self._starts = torch.tensor(fit.starts[rows], device=device)
         self._correction = torch.tensor(flow.correction, device=device)
         self._controls = torch.tensor(driving.drive(fit.model, flow), device=device)
-        self._truth = torch.tensor(np.nan_to_num(own.truth), device=device)
-        self._weights = torch.tensor(own.weights * own.seen / count**0.5, device=device)
+        self._truth = torch.tensor(np.nan_to_num(part.truth), device=device)
+        self._weights = torch.tensor(part.weights * part.seen / count**0.5, device=device)
         self._guess: Guess | None = None
 
-    def solve(self, evaluator: Evaluator) -> Tensor | None:
+    def solve(self, values: Tensor) -> Tensor | None:
         """The outputs at the samples, unless the solver fails. It starts from the last solution."""
         flow = self._flow
-        parts = (self._starts, self._drive, flow.running, self._method)
+        parts = (self._starts, self._drive, flow.running, self._method, self._dtype)
+        evaluator = Evaluator.of_vector(self._model, values.to(self._dtype))
         problem = caputo.differentiable(evaluator, *parts)
         problem.rate.most_calls = 8 * len(flow.mesh) + 100
         try:
@@ -183,7 +223,7 @@ def _step_scale(now: Standing) -> tuple[float, float]:
     batch = _Batch(study, fit, np.arange(len(fit.starts)))
     with torch.enable_grad():
         vector = torch.tensor(unknowns.start, device=study.source.device, requires_grad=True)
-        outputs = batch.solve(Evaluator.of_vector(fit.model, unknowns.values(vector)))
+        outputs = batch.solve(unknowns.values(vector))
         if outputs is None or not 0 < fit.mean < np.inf:
             return 1.0, 1.0
         (gradient,) = torch.autograd.grad(batch.errors(outputs).square().sum(), vector)
