@@ -125,14 +125,14 @@ def network(seed: int) -> None:
     """Twelve coupled states at α = 0.7, and 19,724 weights, by the joint stage alone."""
     random = np.random.default_rng(seed)
     coupling = torch.from_numpy(random.standard_normal((12, 12)) / 12**0.5)
-    starts = torch.from_numpy(random.uniform(-2, 2, (40, 12)))
+    starts = torch.from_numpy(random.uniform(-2, 2, (72, 12)))
     t = np.linspace(0, 5, 51)
-    y = fdeint(lambda t, x: x.tanh() @ coupling - x, starts, t, 0.7, batch_dims=1).numpy()
+    y = fdeint(lambda t, x: x.tanh() @ coupling - x, starts, t, 0.7, tol=1e-4, batch_dims=1).numpy()
     alone = {"start": False, "finish": False, "interval": False}
-    model, seconds = timed((t, y[:, :32], None), field="mlp", width=128, **alone)
+    model, seconds = timed((t, y[:, :64], None), field="mlp", width=128, **alone)
     errors = [
         np.square(model.simulate(part[0], t) - part).mean() / part.var()
-        for part in (y[:, :32], y[:, 32:])
+        for part in (y[:, :64], y[:, 64:])
     ]
     header("α", "MSE / variance", "The same from new starts", "CPU seconds")
     row(f"{float(model.alpha):.4f}", *errors, seconds)

@@ -67,7 +67,7 @@ class NeuralFDE(FieldModel):
             width: Of the network's layers.
             depth: The network's hidden layers.
             epochs: Of the joint stage. By default 2, or 12 where that stage has to do the work.
-            steps: Of Adam, in an epoch. By default 12, or likewise 50.
+            steps: Of Adam, in an epoch. By default 12, or likewise 80.
             learning_rate: Adam's, at first. After a scan its steps are scaled to the error left.
             learning_rate_decay: The share of it that is left in the last epoch.
             weight_decay: Adam's.

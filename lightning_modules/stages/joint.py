@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,13 @@ START = 0.99
 ORDER_NETWORK, ORDER_WIDTH = "order network", 32
 # Adam's settings where Levenberg-Marquardt follows, and where this stage has to do the work.
 BRIEF: dict[str, Any] = {"epochs": 2, "steps": 12, "rate": 2e-4, "decay": 0.2}
-WORKING: dict[str, Any] = {"epochs": 12, "steps": 50, "rate": 5e-3, "decay": 0.02}
+WORKING: dict[str, Any] = {"epochs": 12, "steps": 80, "rate": 5e-3, "decay": 0.02}
 # After a scan, a first step at this learning rate moves the outputs by as much as they are off.
 FULL_STEP = 1e-2
-# The steps of a hidden layer's weights beside the last layer's, times its number of inputs.
-HIDDEN_PACE = 2.0
+# The trajectories in a step, where this stage does the work.
+BATCH = 8
+# A layer with more inputs than this takes steps that are shorter in proportion.
+WIDE = 32
 
 
 def begin(now: Standing) -> Model:
@@ -58,20 +60,18 @@ def begin(now: Standing) -> Model:
 
 def objective(now: Standing, generator: torch.Generator) -> Objective:
     study, model = now.study, now.model
-    scale, error = study.remembered(("joint", now.best), lambda: _step_scale(now))
+    scale = study.remembered(("joint", now.best), lambda: _step_scale(now))
     unknowns = _Unknowns(study, model, scale)
-    fit = _prepared(study, model)
-    batch = _Batch(study, fit, ranks.own_share(len(fit.starts)).numpy())
+    batches = _batches(study, _prepared(study, model), generator)
 
     def losses(vector: Tensor) -> Iterator[Tensor]:
-        while True:  # for each iteration:
+        for batch in cycle(batches):  # for each iteration:
             values = unknowns.values(vector)  # α ← α_φ
             outputs = batch.solve(values)  # h ← Solve(α, f_θ, h₀, t₀ … t_f)
             if outputs is None:
                 return
-            loss = batch.errors(outputs).square().sum()  # evaluate the loss
-            # Adam then updates θ and φ. Its ε would swamp the gradient of a tiny loss.
-            yield loss.detach() + (loss - loss.detach()) / error
+            loss = batch.loss(outputs)  # evaluate the loss, by which Adam updates θ and φ
+            yield loss if _published(study) else _relative(loss)
 
     return Objective(unknowns.start, losses, unknowns.model)  # return θ and α
 
@@ -80,6 +80,16 @@ def joint_stage(study: FractionalStudy) -> Stage:
     given = {key: value for key, value in adam_options(study.options).items() if value is not None}
     settings = (WORKING if _works(study) else BRIEF) | given
     return GradientStage(name="joint", begin=begin, objective=objective, **settings)
+
+
+def _published(study: FractionalStudy) -> bool:
+    return study.options["method"] == "pece"
+
+
+def _relative(loss: Tensor) -> Tensor:
+    """With its logarithm's gradient, which neither Adam's ε nor its memory of the start swamps."""
+    value = loss.detach()
+    return value + (loss - value) / (value + 1e-300)
 
 
 def _works(study: FractionalStudy) -> bool:
@@ -93,7 +103,7 @@ def _works(study: FractionalStudy) -> bool:
 def _first_gain(study: FractionalStudy) -> np.ndarray:
     """The size of each rate: that of the fastest changes over a fiftieth of the samples."""
     scale = study.library.rate_scale
-    if study.options["method"] == "pece":
+    if _published(study):
         return scale
     data = study.thinned(whole=True)
     lag = 1 + data.times.shape[1] // 50
@@ -116,7 +126,6 @@ class _Unknowns:
 
     def __init__(self, study: FractionalStudy, model: Model, scale: float) -> None:
         self._model = model
-        self._published = study.options["method"] == "pece"
         phi = model.parameters[ORDER_NETWORK].values
         self._units = scale * np.concatenate([np.ones_like(phi), _units(study, model)])
         self._split = [len(phi), len(model.parameters.vector)]
@@ -127,11 +136,7 @@ class _Unknowns:
         phi, theta = (vector * vector.new_tensor(self._units)).split(self._split)
         parameters = self._model.parameters
         before = vector.new_tensor(parameters[ORDER].values)
-        logits = _logits(self._model, phi)
-        share = logits.sigmoid()
-        if not self._published:
-            # The sigmoid's own slope would keep an order that has neared 1 from ever coming back.
-            share = share.detach() + (logits - logits.detach()) / 4
+        share = _logits(self._model, phi).sigmoid()
         alpha = (before.floor() + share).clamp(LOWEST_ORDER, HIGHEST_ORDER)
         places = torch.from_numpy(np.flatnonzero(parameters.among_free(ORDER))).to(vector.device)
         return theta.index_put((places,), torch.where(before == 1, 1.0, alpha))
@@ -147,12 +152,10 @@ def _units(study: FractionalStudy, model: Model) -> np.ndarray:
     sizes = study.library.probe[:, len(system.outputs) : -1].square().mean(0).sqrt().numpy()
     gains = np.outer(system.output_spread, 1 / np.where(sizes > 0, sizes, 1)).ravel()
     units[model.parameters.among_free(DIRECT)] = gains[: len(model.parameters[DIRECT].values)]
-    for network in system.networks if study.options["method"] != "pece" else ():
-        if network.built_in:
-            # Slow hidden layers keep the field simple until α has settled. A field that bends at
-            # will can follow the training runs at any order.
-            layers = [np.full((m + 1) * n, HIDDEN_PACE / m) for m, n in pairwise(network.sizes)]
-            layers[-1][:] = 1
+    for network in () if _published(study) else system.networks:
+        if network.built_in:  # Adam moves all weights alike, so a wide layer's steps add up
+            shapes = pairwise(network.sizes)
+            layers = [np.full((m + 1) * n, min(1.0, WIDE / m)) for m, n in shapes]
             units[model.parameters.among_free(network.name)] = np.concatenate(layers)
     return units
 
@@ -182,8 +185,7 @@ class _Batch:
             self._dtype = torch.float32 if near and kernel.compiles(fit.model) else torch.float64
         self._flow = flow.on(flow.mesh.to(device))
         self._drive = self._flow.drive(fit.model)
-        # The processes' gradients are averaged.
-        count = fit.count / len(ranks.blocks(len(fit.starts)))
+        count = fit.count * len(rows) / len(fit.starts)
         self._starts = torch.tensor(fit.starts[rows], device=device)
         self._correction = torch.tensor(flow.correction, device=device)
         self._controls = torch.tensor(driving.drive(fit.model, flow), device=device)
@@ -206,18 +208,26 @@ class _Batch:
         states = flow.at_samples(solution.states) + self._correction
         return evaluator.outputs(states, self._controls)
 
-    def errors(self, outputs: Tensor) -> Tensor:
-        return (outputs - self._truth) * self._weights
+    def loss(self, outputs: Tensor) -> Tensor:
+        return ((outputs - self._truth) * self._weights).square().sum()
 
 
-def _step_scale(now: Standing) -> tuple[float, float]:
-    """The size of Adam's units that suits the stage's start, and the mean loss of that start.
+def _batches(study: FractionalStudy, fit: FractionalFit, generator: torch.Generator) -> list[_Batch]:
+    """This process's trajectories: all at once, or a few at a time where many steps are taken."""
+    rows = ranks.own_share(len(fit.starts))
+    parts = -(-len(rows) // BATCH) if _works(study) and not _published(study) else 1
+    rows = rows[torch.randperm(len(rows), generator=generator)]
+    return [_Batch(study, fit, part.sort().values.numpy()) for part in rows.tensor_split(parts)]
+
+
+def _step_scale(now: Standing) -> float:
+    """The size of Adam's units that suits the stage's start.
 
     Adam's first step moves every entry alike, down the gradient, so its effect can be measured.
     """
     study = now.study
     if not study.options["start"]:
-        return 1.0, 1.0
+        return 1.0
     fit = _prepared(study, begin(now))
     unknowns = _Unknowns(study, fit.model, 1.0)
     batch = _Batch(study, fit, np.arange(len(fit.starts)))
@@ -225,9 +235,9 @@ def _step_scale(now: Standing) -> tuple[float, float]:
         vector = torch.tensor(unknowns.start, device=study.source.device, requires_grad=True)
         outputs = batch.solve(unknowns.values(vector))
         if outputs is None or not 0 < fit.mean < np.inf:
-            return 1.0, 1.0
-        (gradient,) = torch.autograd.grad(batch.errors(outputs).square().sum(), vector)
+            return 1.0
+        (gradient,) = torch.autograd.grad(batch.loss(outputs), vector)
     nudge = 1e-7
     moved = fit.of(unknowns.model(unknowns.start - nudge * gradient.sign().cpu().numpy()))
     effect = np.linalg.norm(moved.errors - fit.errors) / nudge
-    return float(np.fmin(1.0, fit.loss**0.5 / (FULL_STEP * effect + 1e-300))), fit.mean
+    return float(np.fmin(1.0, fit.loss**0.5 / (FULL_STEP * effect + 1e-300)))
