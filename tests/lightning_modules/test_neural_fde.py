@@ -85,10 +85,23 @@ def test_one_noisy_curve_does_not_determine_the_order(fit, capsys):
     assert facts["alpha_low"] < 0.5 < facts["alpha_high"]
 
 
-def test_the_published_recipe_starts_at_099_and_trains_the_order(fit):
-    run = fit("--config", "fde/sd", "--config", "paper/fde", "--model.steps", 30)
+def test_the_published_recipe_moves_the_order_from_099_towards_the_truth(fit):
+    options = ("--config", "paper/fde", "--data.alpha", 0.5, "--model.steps", 60)
+    run = fit("--config", "fde/sd", *options)
     assert [name for name, *_ in run.stages()] == ["joint"]
-    assert 1e-4 < abs(float(load(run.checkpoint).alpha) - 0.99) < 0.02
+    assert 0.5 < float(load(run.checkpoint).alpha) < 0.989
+
+
+def test_the_joint_stage_alone_finds_the_order(fit):
+    alone = ("--model.start", "false", "--model.finish", "false", "--model.interval", "false")
+    options = ("--model.field", "mlp", "--model.width", 16, "--model.epochs", 3)
+    run = fit("--config", "fde/pg", "--data.alpha", 0.6, "--data.samples", 40, *alone, *options)
+    assert float(load(run.checkpoint).alpha) == pytest.approx(0.6, abs=0.05)
+
+
+def test_the_joint_stage_holds_a_close_start(relaxing):
+    scores = {name: score for name, score, _ in relaxing.stages()}
+    assert scores["joint"] < 1.1 * scores["start"]
 
 
 def test_an_origin_that_was_not_sampled_and_times_over_decades(fit, tmp_path):
