@@ -32,7 +32,9 @@ def waves(random: np.random.Generator, runs: int) -> Callable[[object], torch.Te
     """A smooth control for each run, as (times, runs)."""
     omega = torch.from_numpy(np.exp(random.uniform(np.log(0.1), np.log(3), (runs, 6))))
     phase = torch.from_numpy(random.uniform(0, 2 * np.pi, (runs, 6)))
-    return lambda t: (torch.as_tensor(t).double()[..., None, None] * omega + phase).sin().sum(-1) / 2
+    return lambda t: (
+        (torch.as_tensor(t).double()[..., None, None] * omega + phase).sin().sum(-1) / 2
+    )
 
 
 def ordinary_system(case: int, random: np.random.Generator) -> tuple[str, Record]:
@@ -141,7 +143,12 @@ def network(seed: int) -> None:
 def long_records(cases: Iterable[int], seed: int) -> None:
     """D^0.6 x = u − x."""
     header("Case", "Rows", "Noise", "Control", "α", "Equation", "CPU seconds")
-    settings = [(10**6, 0.0, None), (10**6, 0.01, None), (400_000, 0.01, "late"), (10**5, 0.01, "busy")]
+    settings = [
+        (10**6, 0.0, None),
+        (10**6, 0.01, None),
+        (400_000, 0.01, "late"),
+        (10**5, 0.01, "busy"),
+    ]
     for case in cases:
         rows, noise, kind = settings[case]
         random = np.random.default_rng([seed, case])

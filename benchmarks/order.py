@@ -1,12 +1,15 @@
 """How well NeuralFDE finds the order, and the Neural FDE paper's tables.
 
 python benchmarks/order.py [clean] [mlp] [single] [noisy] [coverage] [forced] [measured] [paper]
-    [--data FOLDER] [--seeds 3]
+    [--data FOLDER] [--seeds 3] [--cases 0 1 2]
 """
 
 import argparse
 import itertools
+import re
 import statistics
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -43,9 +46,14 @@ PAPER = {
 CASES = list(itertools.product(("ro", "pg", "rc", "sd"), (0.3, 0.4, 0.5, 0.8, 0.99, 1.0)))
 
 
+def picked(rows: Iterable, chosen: list[int] | None) -> list:
+    return [each for place, each in enumerate(rows) if not chosen or place in chosen]
+
+
 def run(system: str, alpha: float, *args: object, trajectories: int = 4, seed: int = 0) -> dict:
     """The metrics, with the three tests on the paper's scale: each test set's own maximum."""
     data = ("--data.alpha", alpha, "--data.trajectories", trajectories, "--data.seed", seed)
+    begin = time.process_time()
     fitted = fit(
         f"fde/{system}",
         *args,
@@ -56,7 +64,10 @@ def run(system: str, alpha: float, *args: object, trajectories: int = 4, seed: i
         "false",
         fresh=False,
     )
-    metrics = fitted.test() | {"seconds": fitted.seconds}
+    metrics = {"seconds": time.process_time() - begin} | fitted.test()
+    scores = dict(re.findall(r"^  (start|joint) +(\S+)", fitted.summary, re.MULTILINE))
+    if len(scores) == 2:
+        metrics["joint"] = float(scores["joint"]) / float(scores["start"])
     source = FractionalData(system, alpha, trajectories, seed=seed)
     for test in source.test_sets()[1:]:
         rescale = (source.test_unit() / float(test.states.abs().max())) ** 2
@@ -64,30 +75,31 @@ def run(system: str, alpha: float, *args: object, trajectories: int = 4, seed: i
     return metrics
 
 
-def sweep(title: str, *args: object, trajectories: int = 4) -> None:
+def sweep(title: str, chosen: list[int] | None, *args: object, trajectories: int = 4) -> None:
     header(
         title,
         "α",
         "Error in α",
         "Interval",
         "Smallest gain on the paper",
-        "Seconds, without imports",
+        "Joint stage over its start",
+        "CPU seconds",
     )
     widths = []
-    for system, alpha in CASES:
+    for system, alpha in picked(CASES, chosen):
         found = run(system, alpha, *args, trajectories=trajectories)
         cells = zip(PAPER.get((system, alpha), ()), TESTS, strict=False)
         gain = min((cell / found[test] for cell, test in cells), default="")
         interval = f"{found['alpha_low']:.4f} to {found['alpha_high']:.4f}"
-        row(system, alpha, found["alpha"] - alpha, interval, gain, found["seconds"])
+        row(system, alpha, found["alpha"] - alpha, interval, gain, found["joint"], found["seconds"])
         widths.append(found["alpha_high"] - found["alpha_low"])
     print(f"Median width: {statistics.median(widths):.3g}")
 
 
-def coverage() -> None:
+def coverage(chosen: list[int] | None) -> None:
     """Forty noisy cases, each with its own seed. Every third has a single trajectory."""
     held = []
-    for seed, (system, alpha) in enumerate(itertools.islice(itertools.cycle(CASES), 40), 1):
+    for seed, (system, alpha) in picked(zip(range(1, 41), itertools.cycle(CASES)), chosen):
         found = run(
             system,
             alpha,
@@ -118,7 +130,15 @@ def forced() -> None:
 def measured(folder: Path) -> None:
     def hdpe(path: Path, *args: object) -> Fitted:
         return fit(
-            "fde/file", "--data.path", path, "--data.time", "Time", "--data.states", "[1]", *args
+            "fde/file",
+            "--data.path",
+            path,
+            "--data.time",
+            "Time",
+            "--data.states",
+            "[1]",
+            *args,
+            fresh=False,
         )
 
     header("Case", "Result", "Seconds")
@@ -152,22 +172,19 @@ def measured(folder: Path) -> None:
         100 * errors.abs().mean(),
         fitted.seconds,
     )
-    path = folder / "epithelium-relaxation.csv"
-    fitted = fit(
-        "fde/file",
-        "--data.path",
-        path,
-        "--data.time",
-        0,
-        "--data.states",
-        "[1]",
-        "--data.controls",
-        "[2]",
-    )
-    row("Epithelium: R²", f"{1 - fitted.test()['test/relative_mse']:.4f}", fitted.seconds)
+    columns = ("--data.time", 0, "--data.states", "[1]", "--data.controls", "[2]")
+    epithelium = ("fde/file", "--data.path", folder / "epithelium-relaxation.csv", *columns)
+    for name, *args in (
+        ("whole",),
+        ("whole, linear", "--model.field", "linear"),
+        ("before the unloading", "--data.rows", ":938"),
+    ):
+        fitted = fit(*epithelium, *args, fresh=False)
+        found = f"{1 - fitted.test()['test/relative_mse']:.4f}, by {fitted.equation}"
+        row(f"Epithelium, {name}: R²", found, fitted.seconds)
 
 
-def paper(seeds: int) -> None:
+def paper(seeds: int, chosen: list[int] | None) -> None:
     """One trajectory, as in the paper. Each cell is the mean MSE of the three tests, in order."""
     methods = {
         "NeuralODE": ("--model", "lightning_modules.NeuralODE", "--model.field", "mlp"),
@@ -175,7 +192,7 @@ def paper(seeds: int) -> None:
         "default": (),
     }
     header("System", "α", "The paper", *methods, "α of paper/fde", "α of the default")
-    for (system, alpha), published in PAPER.items():
+    for (system, alpha), published in picked(PAPER.items(), chosen):
         runs = [
             [run(system, alpha, *args, trajectories=1, seed=s) for s in range(seeds)]
             for args in methods.values()
@@ -200,16 +217,17 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, help="the folder of the measured files")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--cases", type=int, nargs="*", help="only these rows of the paper's cases")
     args = parser.parse_args()
     tables = {
-        "clean": lambda: sweep("4 clean trajectories"),
-        "mlp": lambda: sweep("4 clean trajectories, MLP", "--model.field", "mlp"),
-        "single": lambda: sweep("1 clean trajectory", trajectories=1),
-        "noisy": lambda: sweep("4 trajectories, 1 % noise", "--data.noise", 0.01),
-        "coverage": coverage,
+        "clean": lambda: sweep("4 clean trajectories", args.cases),
+        "mlp": lambda: sweep("4 clean trajectories, MLP", args.cases, "--model.field", "mlp"),
+        "single": lambda: sweep("1 clean trajectory", args.cases, trajectories=1),
+        "noisy": lambda: sweep("4 trajectories, 1 % noise", args.cases, "--data.noise", 0.01),
+        "coverage": lambda: coverage(args.cases),
         "forced": forced,
         "measured": lambda: measured(args.data),
-        "paper": lambda: paper(args.seeds),
+        "paper": lambda: paper(args.seeds, args.cases),
     }
     for name in args.tables:
         tables[name]()

@@ -8,18 +8,19 @@ from torch import Tensor
 from datamodules.errors import require
 from lightning_modules.base import FieldModel
 from lightning_modules.fields.system import Model
+from lightning_modules.fitting.diffusing import FractionalFieldStudy
 from lightning_modules.fitting.fractional import FractionalStudy
 from lightning_modules.fitting.study import Structure, Study
-from lightning_modules.fitting.diffusing import FractionalFieldStudy
 from lightning_modules.fitting.written_fractional import WrittenFractional
-from lightning_modules.stages.written import written_stages
-from lightning_modules.structure.partial import domain_of
 from lightning_modules.options import check
 from lightning_modules.reporting import figures, memory
 from lightning_modules.reporting.order_interval import Interval, field_interval, intervals
+from lightning_modules.reporting.written import conclusion
 from lightning_modules.stages.base import Stage, Standing, given_stage
 from lightning_modules.stages.fractional import contest_of, field_stages, fractional_stages
+from lightning_modules.stages.written import written_stages
 from lightning_modules.structure.elements import MOST_ELEMENTS
+from lightning_modules.structure.geometry import domain_of
 
 
 class NeuralFDE(FieldModel):
@@ -106,7 +107,9 @@ class NeuralFDE(FieldModel):
             return kind(self.data, options, structure)
         plain = options["field"] in ("default", "linear") and options["equations"] is None
         require(
-            plain and options["start"] and not (options["order_per_state"] or options["time_input"]),
+            plain
+            and options["start"]
+            and not (options["order_per_state"] or options["time_input"]),
             "a field with memory takes library terms under one order, so it cannot have a network, "
             "--model.equations, --model.start false, --model.order_per_state or --model.time_input",
         )
@@ -140,6 +143,10 @@ class NeuralFDE(FieldModel):
         has_free_form = not (system.controls or system.domain or system.statements)
         lone_curve = len(study.observed(whole=True)) == 1 and has_free_form
         facts = memory.facts(model, found, contest, lone_curve)
+        if isinstance(study, WrittenFractional):
+            own = conclusion(study, model)
+            facts = own | facts | {key: own.get(key, []) + facts[key] for key in ("notes", "lines")}
+            facts["intervals"] = own.get("intervals", {}) | facts.get("intervals", {})
         if not (found and all(each.curve for each in found)):
             return facts, {}
         curves = zip(memory.labels(model, "α", " of "), found, strict=True)

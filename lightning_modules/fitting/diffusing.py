@@ -76,4 +76,6 @@ class FractionalFieldStudy(PartialStudy):
         return Fit(residual, model, np.zeros((len(data), 0)))
 
     def whole_fit(self, model: Model) -> FractionalFit:
-        return self.remembered(("whole fit", model), lambda: corrected(self.simulation(model, True)))
+        return self.remembered(
+            ("whole fit", model), lambda: corrected(self.simulation(model, True))
+        )

@@ -37,7 +37,9 @@ def verdict(model: Model, found: Sequence[Interval] | None, contest: Contest | N
     """
     if not model.system.orders:
         return False if contest and contest.lead < -DECISIVE else None
-    whole = all(each.low <= 1 <= each.high for each in found) if found else set(orders(model)) == {1}
+    whole = (
+        all(each.low <= 1 <= each.high for each in found) if found else set(orders(model)) == {1}
+    )
     if whole:
         narrow = all(each.high - each.low <= UNDETERMINED for each in found or ())
         # A sum of exponentials that leaves a misfit may be standing in for a power law.
@@ -83,7 +85,6 @@ def facts(
         notes.append(
             "This α assumes the simplest field that fits, since one curve can suit most orders."
         )
-    result |= {"interval": bool(found), "lone_curve": lone_curve}
     return result | {"lines": lines, "notes": notes + _memory_notes(model, memory, contest)}
 
 
@@ -114,13 +115,9 @@ def _memory_notes(model: Model, memory: bool | None, contest: Contest | None) ->
             "better than the best fractional one. --model.ordinary false keeps the latter."
         )
     if memory:
-        notes.append(
-            "The data show memory: no ordinary model that was tried does as well."
-        )
+        notes.append("The data show memory: no ordinary model that was tried does as well.")
     elif memory is False:
-        notes.append(
-            "The data show no memory: an ordinary differential equation does as well."
-        )
+        notes.append("The data show no memory: an ordinary differential equation does as well.")
     elif contest is not None:
         notes.append("The data cannot tell memory from hidden states of an ordinary system.")
     return notes

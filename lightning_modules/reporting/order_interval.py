@@ -8,9 +8,9 @@ import numpy as np
 
 from lightning_modules.fields.system import DIRECT, ORDER, Model
 from lightning_modules.fitting.diffusing import FractionalFieldStudy
-from lightning_modules.fitting.partial import WINDOW_WORTH
 from lightning_modules.fitting.fit import affordable, unknowns
 from lightning_modules.fitting.fractional import LOWEST_ORDER, FractionalStudy, has_slopes
+from lightning_modules.fitting.partial import WINDOW_WORTH
 from lightning_modules.fitting.settling import FractionalFit, corrected, solver_error
 from lightning_modules.fitting.simulation import tuned
 from lightning_modules.structure.fractional import has_polynomial, takes_network, with_network
@@ -50,7 +50,9 @@ def field_interval(study: FractionalFieldStudy, model: Model) -> Interval:
     (place,) = np.flatnonzero(model.parameters.among_free(ORDER))
     # The errors of a trajectory share those of its start, and include the mesh's.
     worth = min(fit.noise.effective, WINDOW_WORTH * len(fit.starts))
-    reach = max(RESOLUTION, 2 * math.sqrt(_inverse(normal.gram)[place, place] * normal.loss / worth))
+    reach = max(
+        RESOLUTION, 2 * math.sqrt(_inverse(normal.gram)[place, place] * normal.loss / worth)
+    )
     alpha = float(model.parameters[ORDER].values[0])
     return Interval(max(LOWEST_ORDER, alpha - reach), min(1.0, alpha + reach), [])
 

@@ -21,9 +21,7 @@ from lightning_modules.structure.rivals import Contest, contest
 from lightning_modules.thresholds import NETWORK_FLOOR, STRUCTURE_EARNS, UNSEEN_WORTH
 
 
-def _solving(
-    name: str, fitted: Callable[[Any, Model], FractionalFit], **rules: Any
-) -> Stage:
+def _solving(name: str, fitted: Callable[[Any, Model], FractionalFit], **rules: Any) -> Stage:
     def solve(now: Standing) -> tuple[Model, float]:
         fit = fitted(now.study, now.model)
         return fit.model, plain(now.study, fit).mean

@@ -23,8 +23,8 @@ from lightning_modules.fitting.settling import FractionalFit, settled
 from lightning_modules.fitting.simulation import tuned
 from lightning_modules.flows import caputo, driving
 from lightning_modules.flows.fractional import training_mesh
-from lightning_modules.thresholds import FAR_FROM_ZERO
 from lightning_modules.stages.base import GradientStage, Objective, Stage, Standing, adam_options
+from lightning_modules.thresholds import FAR_FROM_ZERO
 from solvers import SolverError
 from solvers.fractional.problem import Guess
 
@@ -212,7 +212,9 @@ class _Batch:
         return ((outputs - self._truth) * self._weights).square().sum()
 
 
-def _batches(study: FractionalStudy, fit: FractionalFit, generator: torch.Generator) -> list[_Batch]:
+def _batches(
+    study: FractionalStudy, fit: FractionalFit, generator: torch.Generator
+) -> list[_Batch]:
     """This process's trajectories: all at once, or a few at a time where many steps are taken."""
     rows = ranks.own_share(len(fit.starts))
     parts = -(-len(rows) // BATCH) if _works(study) and not _published(study) else 1

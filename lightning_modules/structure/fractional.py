@@ -24,7 +24,6 @@ from lightning_modules.fitting.settling import (
     corrected,
     floor,
     is_exact,
-    is_white,
     plain,
     refined,
     roughly,

@@ -305,7 +305,9 @@ def integrate(
 
 
 @entry
-def _step(rule: Rule, node: int, out: Any, older: Any, old: Any, table: Any, integrals: Any) -> None:
+def _step(
+    rule: Rule, node: int, out: Any, older: Any, old: Any, table: Any, integrals: Any
+) -> None:
     modes = _weigh(rule, node, at(table, 0))
     pointers = (at(integrals, 0), at(older, 0), at(old, 0))
     _add_past(at(out, 0), rule, at(table, 0), modes, *pointers, out.shape[1])
