@@ -1,12 +1,14 @@
 """The study of a system with memory, which is simulated whole, from its origin."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.splitting import without
 from datamodules.trajectories import Trajectories, evenly
 from lightning_modules.fields.expressions import (
     TIME,
@@ -26,7 +28,7 @@ from lightning_modules.fitting.judge import Score
 from lightning_modules.fitting.remembering import origins
 from lightning_modules.fitting.settling import FractionalFit, settled
 from lightning_modules.fitting.simulation import Simulation
-from lightning_modules.fitting.study import Study
+from lightning_modules.fitting.study import Study, with_start
 from lightning_modules.fitting.thinning import MOST_NODES, thinned
 from lightning_modules.flows.fractional import FractionalFlow
 from lightning_modules.thresholds import USUAL_DEGREE
@@ -123,7 +125,14 @@ class FractionalStudy(Study):
         return "tanh", [self.options["width"] or width] * (self.options["depth"] or depth)
 
     def make_validation(self) -> Trajectories:
-        data = self.source.splits.validation
+        """From the origin, as a test runs. A pull along a long history would hide a frail start."""
+        splits = self.source.splits
+        data = splits.validation
+        if splits.held_out is not None and data is not splits.whole:
+            first = with_start(replace(data, context=0 * data.context), self.structure.history)
+            context = first.context.clamp(min=1).minimum(data.context)
+            unscored = (data.index >= context[:, None]) & (data.index < data.context[:, None])
+            data = replace(without(data, unscored), context=context)
         return thinned(data.take(evenly(len(data), MOST_TRAJECTORIES // 2)))
 
     def suited(self, model: Model) -> Self:

@@ -109,9 +109,9 @@ def _problem(model: Model, starts: Tensor, drive: Drive) -> Problem:
 @torch.no_grad()
 def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, strict: bool) -> Tensor:
     """The outputs at `times`, which all trajectories share. NaN for one that cannot be solved."""
-    if len(times) > 4 * ANCHORS and not model.system.controls:
-        if (outputs := _interpolated(model, starts, times, control, strict)) is not None:
-            return outputs
+    dense = len(times) > 4 * ANCHORS and not model.system.controls
+    if dense and (outputs := _interpolated(model, starts, times, control, strict)) is not None:
+        return outputs
     if model.system.starts:
         starts = torch.from_numpy(driving.at_origin(model, control, starts.numpy())[0])
     unit = model.system.time_unit

@@ -13,8 +13,8 @@ from lightning_modules.structure.rivals import Contest
 UNDETERMINED = 0.1
 # Twice the logarithm of odds of 20 to 1. A smaller lead decides nothing.
 DECISIVE = 6.0
-# A model that leaves this share of the variance unexplained, beyond noise, proves nothing. A network
-# and a field have no ordinary rivals of their own kind, so they must leave less.
+# A model that leaves this share of the variance unexplained, beyond noise, proves nothing. A
+# network and a field have no ordinary rivals of their own kind, so they must leave less.
 MOST_MISFIT, MOST_UNRIVALLED = 1e-2, 1e-4
 
 
