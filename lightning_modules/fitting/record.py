@@ -61,7 +61,12 @@ class Record:
     @property
     def partial(self) -> bool:
         """Whether it leaves out training samples."""
-        return self.stride > 1 or int(self.study.observed().lengths.sum()) > SEARCHED
+        return self.stride > 1 or self.plentiful
+
+    @property
+    def plentiful(self) -> bool:
+        """Whether it does so even after thinning."""
+        return int(self.study.observed().lengths.sum()) > SEARCHED * self.stride
 
     @cached_property
     def columns(self) -> list[int]:
@@ -237,7 +242,7 @@ def calibrated(fit: Fit[Simulation]) -> Model:
 
 def polished(fit: Fit[Simulation], iterations: int, floor: float = 0.0) -> Fit[Simulation]:
     """Minimised, and again if it has become so close that the solver's steps must shrink."""
-    fit = fit.minimised(iterations, tolerance=min(SETTLED, fit.precision), floor=floor / 100)
+    fit = fit.minimised(iterations, tolerance=SETTLED, floor=floor / 100)
     closer = tuned(fit)
     return fit if closer is fit else polished(closer, iterations, floor)
 

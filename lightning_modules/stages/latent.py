@@ -12,7 +12,7 @@ from lightning_modules.fitting.record import Judged
 from lightning_modules.stages.base import SolveStage, Stage, Standing
 from lightning_modules.structure import latent
 from lightning_modules.structure.couplings import has_form
-from lightning_modules.structure.linear import measured_linear
+from lightning_modules.structure.linear import latent_linear, measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
 from lightning_modules.thresholds import RICHER, STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
@@ -64,7 +64,9 @@ def _statics_wanted(now: Standing) -> bool:
 
 
 def _misfit(now: Standing) -> bool:
-    return _statics_wanted(now) and not is_noise(latent.statics(now.study).fit)
+    """Whether static functions have left much of what a linear model misses."""
+    study = now.study
+    return _statics_wanted(now) and not has_form(latent.statics(study), latent.linear(study))
 
 
 def _network_wanted(now: Standing) -> bool:
@@ -80,7 +82,8 @@ def _network(now: Standing) -> Judged:
     """More networks average overfitting out, so the first has to overfit, and still be of use."""
     first = latent.network(now.study)
     hopeful = OVERFIT * first.fit.mean < first.error < UNSEEN_WORTH**2 * now.best_score.error
-    return latent.networks(now.study) if hopeful else first
+    scarce = not latent_linear(now.study).record.plentiful
+    return latent.networks(now.study) if hopeful and scarce else first
 
 
 def _terms_wanted(now: Standing) -> bool:

@@ -25,7 +25,7 @@ from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.record import STEPS, Judged, Record, judged, polished, states_of
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.driving import drive
-from lightning_modules.structure.chains import rounded
+from lightning_modules.structure.chains import LAGS, rounded
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.sparsity import drifting, enriched, pruned
 from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
@@ -137,12 +137,9 @@ def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
     sizes = (len(leaves), UNITS, len(system.states))
     network = Network("network", "tanh", sizes, *(tuple(part.tolist()) for part in scaling))
     fit = replace(fit, model=fit.model.with_network(*initialised(network, seed), leaves))
-    for _ in range(ROUNDS):
-        fit = trained(fit)
+    # A dead time's sensitivity costs two simulations, so it waits for the last round.
+    for held in [bool(system.delays)] * (ROUNDS - 1) + [False]:
+        model = fit.model.changed("network", centre=0.0, precision=RIDGE * fit.mean)
+        model = model.changed(LAGS, free=not held) if system.delays else model
+        fit = polished(fit.of(model), STEPS)
     return fit
-
-
-def trained(fit: Fit[Simulation], steps: int = STEPS) -> Fit[Simulation]:
-    """The most probable weights, under a prior about zero."""
-    model = fit.model.changed("network", centre=0.0, precision=RIDGE * fit.mean)
-    return polished(fit.of(model), steps)

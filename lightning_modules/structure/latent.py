@@ -1,7 +1,11 @@
 """The models with latent states that are proposed for a study. Each is searched for once."""
 
 import statistics
+from dataclasses import replace
 
+import numpy as np
+
+from datamodules import ranks
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.record import (
@@ -93,9 +97,15 @@ def _members(study: Study) -> list[Fit[Simulation]]:
     """Networks from random starts: five, or three where those gain nothing from their median."""
     record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
     base, first = _pilot(study)
+
+    def member(index: int) -> tuple[Model, np.ndarray]:
+        fit = couplings.with_network(base, record, seed + index)
+        return fit.model, fit.starts
+
     fits = [first.fit]
     for count in (3, couplings.STARTS):
-        fits += [couplings.with_network(base, record, seed + k) for k in range(len(fits), count)]
+        found = ranks.candidates(member, range(len(fits), count))
+        fits += [replace(first.fit, model=model, starts=starts) for model, starts in found]
         if not _median_gains(fits, record):
             break
     return fits
@@ -138,7 +148,8 @@ def refitted(model: Model, study: Study) -> Judged:
 
 def _fitted_to(record: Record, model: Model) -> Judged:
     """A median's members are fitted one by one, since it hides all but one of them at a time."""
+    steps = STEPS // 2 if record.plentiful else 2 * STEPS  # many samples move a fit little
     if not is_median(model):
-        return judged(polished(record.started(model), 2 * STEPS, record.floor), record)
+        return judged(polished(record.started(model), steps, record.floor), record)
     members = (record.started(calibrated(fit)) for fit in _members(record.study))
-    return judged(median_of([polished(fit, STEPS) for fit in members]), record)
+    return judged(median_of([polished(fit, steps) for fit in members]), record)

@@ -201,7 +201,9 @@ def _extensions(chain: Chain, record: Record) -> Iterator[Chain]:
     first = chain.links[-1]
     columns = {key.column for key in first.having(GAIN) if not record.doses[key.column]}
     lags = {Key(LAGS, 0, column): record.step / 2 for column in sorted(columns)}
-    changed = [first.changed(lags | first.having(LAGS))] if lags.keys() - first.values.keys() else []
+    changed = (
+        [first.changed(lags | first.having(LAGS))] if lags.keys() - first.values.keys() else []
+    )
     yield from (replace(chain, source=each) if chain.source else each for each in changed)
 
 
