@@ -13,7 +13,7 @@ FINER = 5
 
 
 class Run(NamedTuple):
-    """Outputs and controls are (samples, columns). The score is against `clean`, if there is one."""
+    """Outputs and controls are (samples, columns). Scores are against `clean`, if it is known."""
 
     t: np.ndarray
     y: np.ndarray

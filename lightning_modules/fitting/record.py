@@ -25,7 +25,8 @@ from solvers.controls import from_samples
 
 # The samples that candidates are compared on, those in a window, and the most in a final fit.
 SEARCHED, LONGEST, MOST_SAMPLES = 2**12, 2**11, 2**17
-# Thinning leaves this many samples in all and in a trajectory, and bends of this share of the spread.
+# Thinning leaves this many samples in all and in a trajectory. A line through the neighbours of
+# each may miss it by this share of the spread.
 FEWEST_THINNED, SHORTEST_THINNED, BEND = 2**10, 2**7, 0.02
 # A control is a dose if it is zero in all but this share of the rows, and in no two in a row.
 DOSED = 0.25

@@ -15,6 +15,7 @@ from lightning_modules.structure.couplings import has_form
 from lightning_modules.structure.linear import latent_linear, measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
+from lightning_modules.structure.shooting import leaves_misfit
 from lightning_modules.thresholds import RICHER, STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
 
 # A model that does this many times better than a linear one has found what the linear one lacks.
@@ -33,7 +34,7 @@ class Proposer(NamedTuple):
 
 def _linear_wanted(now: Standing) -> bool:
     study, error = now.study, now.best_score.error
-    if error <= TINY:
+    if error <= TINY or not (now.winner in _NAMES or leaves_misfit(study, now.best)):
         return False
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
         return True
@@ -87,7 +88,7 @@ def _network(now: Standing) -> Judged:
 
 
 def _terms_wanted(now: Standing) -> bool:
-    """Terms are picked on the held-out data, so beside a network their training error counts too."""
+    """Terms are picked on the held-out data, so their training error has to be low too."""
     if _nonlinear_wanted(now) and _polynomial(now):
         return True
     if not _misfit(now) or (terms := latent.terms(now.study)) is latent.statics(now.study):
@@ -119,7 +120,7 @@ def _replaces(found: Judged, now: Standing, share: float) -> bool:
 
 
 def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
-    """A narrow winner waits for `last_latent_stages`, since it would keep the network from running."""
+    """A narrow winner waits for `last_latent_stages`, or it would keep the network from running."""
     found = _offer(proposer, now)
     first = not (now.study.structure.hidden or now.winner in _NAMES)
     held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)

@@ -1,9 +1,9 @@
 """Linear dynamics as a chain of sections, with static curves around it, written out as a `Model`.
 
-A section is  x' = -a x + next,  or  x' = v, v' = -k x - c v + next,  where `next` is the first state
-of the section after it. Every input has a gain on every rate, and the first state is the output.
-That reaches every transfer function with no parameter to spare, repeated poles included, and it
-is stable exactly where no a, k or c is negative.
+A section is  x' = -a x + next,  or  x' = v, v' = -k x - c v + next,  where `next` is the first
+state of the section after it. Every input has a gain on every rate, and the first state is the
+output. That reaches every transfer function with no parameter to spare, repeated poles included,
+and it is stable exactly where no a, k or c is negative.
 """
 
 import itertools

@@ -36,8 +36,10 @@ SLIP, FIRST_SLIP, LEAST_SLIP = "slip", 0.05, 1e-3
 UNITS, STARTS, ROUNDS = 5, 5, 3
 # The prior's precision on a network's weights, in units of the errors' variance.
 RIDGE = 3.0
-# Terms that cut the loss by this factor are the plant's own. Others hold to this share beyond the data.
-FORM, MARGIN = 30, 0.5
+# What cuts the loss by this factor is the plant's own form.
+FORM = 30
+# Any other product is held level from this share of its range beyond what the data show.
+MARGIN = 0.5
 
 
 def _table(fit: Fit[Simulation]) -> np.ndarray:
@@ -113,7 +115,7 @@ def _bounded(fit: Fit[Simulation]) -> Model:
 
 
 def has_form(found: Judged, base: Judged) -> bool:
-    """Whether its terms explain so much that they are more than an approximation."""
+    """Whether what it adds explains so much that it is more than an approximation."""
     return is_noise(found.fit) or FORM * found.fit.mean < base.fit.mean
 
 

@@ -62,7 +62,7 @@ def _key(search: Callable, study: Study) -> tuple:
 
 
 def best_linear(study: Study, latent: bool = True) -> Trial:
-    """For data without a grid. Without `latent`, such states are not sought unless they have been."""
+    """For data without a grid. Without `latent`, no search for such states is begun."""
     if latent or _key(latent_linear, study) in study.memo:
         return latent_linear(study).best.trial
     return measured_linear(study).trial
@@ -149,7 +149,7 @@ def _first_lags(chains: Sequence[Chain], record: Record) -> dict[int, float]:
 
 
 def _measured(record: Record, lags: dict[int, float], degree: int | None = None) -> Judged:
-    """x' = A x + B u + c in the measured states: by the trapezoidal rule, and then by simulation."""
+    """x' = A x + B u + c in the measured states: by the trapezoidal rule, then by simulation."""
     blank = record.study.library.blank.system
     count = len(blank.measured)
     states = tuple(map(state, range(count)))
@@ -177,7 +177,8 @@ def _regressed(model: Model, inputs: dict[int, Expr], record: Record, summed: in
     channels = [system.inputs.index(leaf) - len(system.states) for leaf in inputs.values()]
     between = drive((windows.times[:, 1:] + windows.times[:, :-1]) / 2).numpy()[..., channels]
     given = drive(windows.times[:, 1:].contiguous()).numpy()[..., channels]
-    truth = record.truth - record.output_scaling.offset
+    levels = record.output_scaling.offset
+    truth = record.truth - levels
     offsets = record.control_scaling.offset
     pushes = np.where(record.doses, given, steps * (between - offsets))
     table = np.concatenate([steps * (truth[:, 1:] + truth[:, :-1]) / 2, pushes, steps], -1)
@@ -187,8 +188,8 @@ def _regressed(model: Model, inputs: dict[int, Expr], record: Record, summed: in
     kept = np.isfinite(changes).all(-1)
     norms = np.linalg.norm(table[kept], axis=0) + 1e-300
     values = np.linalg.lstsq(table[kept] / norms, changes[kept], 1e-7)[0].T / norms
-    factors = [leaf - offset for leaf, offset in zip(system.outputs, record.output_scaling.offset)]
-    factors += [*(leaf - offset for leaf, offset in zip(inputs.values(), offsets)), ONE]
+    pairs = zip([*system.outputs, *inputs.values()], [*levels, *offsets], strict=True)
+    factors = [*(leaf - offset for leaf, offset in pairs), ONE]
     dosed = np.concatenate([np.zeros(len(values), bool), record.doses, [False]])
     places = [*np.ndindex(values.shape)]
     terms = {Term(rate, factors[k]): values[rate, k] for rate, k in places if not dosed[k]}

@@ -23,7 +23,7 @@ MOST_ORDER = 12
 SAMPLES_FOR_STATE = 5
 # The candidates of each order that are fitted in full.
 FINALISTS = 2
-# The share of the loss that a higher order must cut for the search to go on, unless it is priced less.
+# The share of the loss that a richer chain must cut for a search to go on.
 PROGRESS = 0.1
 
 

@@ -65,11 +65,10 @@ def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
 
 
 def may_hide(study: OrdinaryStudy) -> bool:
-    """Whether the rates are more than a function of the inputs, as far as noise lets that be seen."""
-    return study.remembered("may hide", lambda: unexplained(study.samples()) > 10 * MISFIT) and (
-        len(study.observed().names.states) == 1
-        or unexplained(study.samples()) > HIDING + 4 * _noise_in_rates(study)
-    )
+    """Whether the rates depend on more than the inputs. With several states, noise is no sign."""
+    left = study.remembered("unexplained", lambda: unexplained(study.samples()))
+    alone = len(study.observed().names.states) == 1
+    return left > (10 * MISFIT if alone else HIDING + 4 * _noise_in_rates(study))
 
 
 def _alone(study: OrdinaryStudy) -> bool:
@@ -101,7 +100,7 @@ def _noisy(study: OrdinaryStudy) -> bool:
 
 
 def _noise_in_rates(study: OrdinaryStudy) -> float:
-    """As a share of the rates: the variance of white noise, cut off at the band and differentiated."""
+    """The variance of white noise, cut off at the band and differentiated, over the rates'."""
     data, targets = study.observed(), study.targets()
     step = float(((data.times[:, -1] - data.times[:, 0]) / (data.lengths - 1)).median())
     variance = (targets.error * math.pi * targets.band / step).square() * targets.band / 3

@@ -164,7 +164,7 @@ def _fewer_terms(best: Judged, record: Record) -> Judged:
     return best
 
 
-def _state_matrix(model: Model) -> np.ndarray:
+def state_matrix(model: Model) -> np.ndarray:
     """The rates' Jacobian at the centre of the states, with no control."""
     point = np.zeros((1, len(model.system.inputs)))
     point[0, : len(model.system.states)] = model.system.centre
@@ -174,11 +174,11 @@ def _state_matrix(model: Model) -> np.ndarray:
 def drifting(model: Model, record: Record) -> list[int]:
     """For each mode that hardly decays over a window, the state that shows it most."""
     spread = np.array(model.system.spread)
-    poles, modes = np.linalg.eig(np.nan_to_num(_state_matrix(model) * spread / spread[:, None]))
+    poles, modes = np.linalg.eig(np.nan_to_num(state_matrix(model) * spread / spread[:, None]))
     return sorted({int(abs(mode).argmax()) for mode in modes.T[abs(poles) * record.span < DRIFT]})
 
 
 def grows(model: Model, record: Record) -> bool:
-    matrix = _state_matrix(model)
+    matrix = state_matrix(model)
     rate = np.linalg.eigvals(matrix).real.max() if np.isfinite(matrix).all() else math.inf
     return bool(rate * record.span > HARMLESS)
