@@ -71,7 +71,11 @@ def test_what_a_page_shows_runs(page, folder, capsys, duffing):
     printed = capsys.readouterr().out
     assert "diverge" not in re.sub(r"^\w+/diverged +0$", "", printed, flags=re.MULTILINE)
     for path in folder.rglob("*.json"):
-        assert json.loads(path.read_text())["test/relative_mse"] < 1e-6
+        found = json.loads(path.read_text())
+        if "verdict" in found:
+            assert found["verdict"] == "good"
+        else:
+            assert found["test/relative_mse"] < 1e-6
     for path in folder.glob("filled*.csv"):
         np.testing.assert_allclose(pd.read_csv(path).x, duffing(6, 2).x, atol=1e-2)
 
