@@ -161,7 +161,9 @@ def far_apart(name: str, steps: tuple[float, ...] = (0.05, 0.2, 1.0, 2.0)) -> No
 
 def soil(folder: Path) -> None:
     table = pd.read_csv(folder / "soil-temperature.csv", index_col=0)
-    train, test = (table.loc[a:b].to_numpy() for a, b in ((20150408, 20160413), (20140425, 20150406)))
+    train, test = (
+        table.loc[a:b].to_numpy() for a, b in ((20150408, 20160413), (20140425, 20150406))
+    )
     space = {"z": np.array([5.0, 10, 20, 50, 100])}
     model, seconds, text = timed(np.arange(len(train)), train, space=space, names=["T"])
     given = test.copy()

@@ -235,10 +235,11 @@ class FileData(TrajectoryData):
         """Each trajectory's history runs to its last measured row, and may have empty cells."""
         data = assemble(self.recordings)
         allowed = data.index < (self.context or data.times.shape[1])
-        measured = data.mask.flatten(2).any(-1) & allowed
+        complete = data.mask.flatten(2).all(-1) & allowed
+        # A field goes on from a whole snapshot. Later rows may hold its measured walls.
+        measured = complete if data.grid else data.mask.flatten(2).any(-1) & allowed
         require(measured[:, 0].all(), f"{self.path}: a trajectory has no state to start from")
         context = (measured * (data.index + 1)).amax(1)
-        complete = data.mask.flatten(2).all(-1) & allowed
         require(
             (complete.sum(1) < data.lengths).any(),
             f"{self.path}: every row has its states, so there is nothing to predict; "

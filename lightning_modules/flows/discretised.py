@@ -264,7 +264,9 @@ def _parameter_slopes(model: Model, device: torch.device) -> Callable[[Leaves], 
     rates = torch.tensor([term.rate for term in terms], dtype=torch.long, device=device)
     steps = NUDGE * np.where(vector == 0, NUDGE, abs(vector))
     moved = {
-        k: Evaluator(model.with_vector(vector + np.eye(len(vector))[k] * steps), device).rates_from()
+        k: Evaluator(
+            model.with_vector(vector + np.eye(len(vector))[k] * steps), device
+        ).rates_from()
         for k in np.flatnonzero(~parameters.among_free(TERMS, WALLS))
     }
     usual = evaluator.rates_from()

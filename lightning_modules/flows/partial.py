@@ -179,7 +179,9 @@ class PartialFlow:
                     f"{domain.points[wall.axis][-wall.side]:g} from the data: give it at every "
                     "time, or fit again with another --model.boundary",
                 )
-            self.splines[walls] = SampledControl(record.times, torch.cat(tables, -1), record.lengths)
+            self.splines[walls] = SampledControl(
+                record.times, torch.cat(tables, -1), record.lengths
+            )
         spline = self.splines[walls].with_degree(system.degree).take(self.rows).to(self.device)
 
         def values(times: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Reads `--model.boundary`, as in  "x: fixed=0, no-flux; y: periodic"."""
+"""Reads `--model.boundary`, as in  "x(fixed=0, no-flux); y(periodic)"."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from datamodules.trajectories import Names
 
 KINDS = ("periodic", "wall", "fixed", "no-flux", "flux", "robin", "measured")
 SYNONYMS = {"dirichlet": "fixed", "neumann": "flux", "walls": "wall", "no flux": "no-flux"}
+_ENTRY = re.compile(r"(.*)\((.*)\)")
 _SIDE = re.compile(r"(?P<kind>[^=@]+)(=(?P<value>[^=@]+))?(@(?P<place>[^=@]+))?")
 
 
@@ -25,10 +26,11 @@ Wishes = dict[tuple[int, int, int], Wish]
 
 
 def wishes_of(text: str | None, names: Names) -> Wishes:
-    """An entry may name an axis and a state before a colon. It gives both sides, or each."""
+    """An entry may name an axis and a state before brackets. It gives both sides, or each."""
     wishes = {}
     for entry in filter(str.strip, (text or "").split(";")):
-        labels, _, body = entry.rpartition(":")
+        found = _ENTRY.fullmatch(entry.strip())
+        labels, body = found.groups() if found else ("", entry)
         for label in labels.split():
             require(
                 label in (*names.space, *names.states),
@@ -53,8 +55,8 @@ def _named(names: tuple[str, ...], labels: list[str]) -> list[int]:
 
 def _wish(text: str) -> Wish:
     error = InputError(
-        f"--model.boundary: {text.strip()!r} is not one of {', '.join(KINDS)}. fixed and flux may "
-        "have a value, and a wall a place, as in fixed=20@0"
+        f"--model.boundary: {text.strip()!r} is not one of {', '.join(KINDS)}. Give one wall or "
+        "two, for all axes or by name, as in 'x(fixed=20, no-flux); y(periodic)'"
     )
     if not (found := _SIDE.fullmatch(text)):
         raise error

@@ -72,7 +72,10 @@ def _trapezoids(study: PartialStudy) -> tuple[Tensor, Tensor]:
     states = pairs.states.double()
     controls = pairs.control(pairs.times) if data.names.controls else states[..., :0]
     values = features(blank, study.library.candidates, states.device)
-    ends = [values(input_table(blank.system, study.domain, states[:, k], controls[:, k])) for k in (0, 1)]
+    ends = [
+        values(input_table(blank.system, study.domain, states[:, k], controls[:, k]))
+        for k in (0, 1)
+    ]
     rates = (states.diff(dim=1) / pairs.per_sample(pairs.times.diff()))[:, 0]
     scaled = (states / states.new_tensor(blank.system.spread)).flatten(2, -2)
     size = scaled.var(2).mean((1, 2)) + ROUNDING

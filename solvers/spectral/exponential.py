@@ -164,5 +164,7 @@ class Integrator(Generic[Drive]):
             if worst <= 3 * tol or step <= shortest * (1 + 1e-9):
                 lost = (errors > GARBAGE).view(-1, *[1] * self._linear.ndim)
                 settled = 0.75 < factor < 1.3  # a new length would need new weights
-                return s.masked_fill(lost, math.nan), step if settled else max(shortest, step * factor)
+                return s.masked_fill(lost, math.nan), step if settled else max(
+                    shortest, step * factor
+                )
             step = max(shortest, step * factor)

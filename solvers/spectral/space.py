@@ -104,7 +104,9 @@ class Grid:
             margin = ABOVE_NOISE + 3 * chance
             floor = (flat * margin * tail.mean(1)).maximum(FAINT * line[:, 1:].amax(1))
             excited = (line > floor[:, None]).any(0)
-            band.append(max(1, int((excited * torch.arange(len(excited), device=line.device)).max())))
+            band.append(
+                max(1, int((excited * torch.arange(len(excited), device=line.device)).max()))
+            )
         return band
 
 
