@@ -110,6 +110,8 @@ class Record:
 
     @cached_property
     def control_scaling(self) -> Scaling:
+        if not self.controls.size:
+            return Scaling(*np.zeros((4, 0)))
         return Scaling.of(torch.from_numpy(self.controls))
 
     @cached_property

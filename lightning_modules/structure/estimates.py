@@ -18,6 +18,8 @@ HORIZON, SHORTEST_HORIZON = 16, 3
 MEMORY, MOST_LAGS = 4, 40
 # A gap of up to so many steps is bridged by a line.
 BRIDGED = 5
+# A share of the variance that is below any noise, and above rounding.
+RIDGE = 1e-11
 
 
 class Estimate(NamedTuple):
@@ -80,7 +82,7 @@ def _dead_times(table: np.ndarray) -> np.ndarray:
     rows = rows[np.isfinite(rows).all(1)]
     if len(rows) < 4 * (MEMORY + 2 * count) or most < 2:
         return lags
-    gram = rows.T @ rows + 1e-9 * np.eye(rows.shape[1])
+    gram = rows.T @ rows + RIDGE * len(rows) * np.eye(rows.shape[1])
     firsts = MEMORY + 2 + (most + 1) * np.arange(count)
 
     def loss(lags: np.ndarray) -> float:
@@ -92,6 +94,12 @@ def _dead_times(table: np.ndarray) -> np.ndarray:
         tried[:, column] = np.arange(most)
         lags = min(tried, key=loss)
     return lags
+
+
+def _explained(targets: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """By standardised columns, which may repeat one another."""
+    gram = table.T @ table + RIDGE * len(table) * np.eye(table.shape[1])
+    return table @ np.linalg.solve(gram, table.T @ targets)
 
 
 def _subspace_poles(table: np.ndarray, step: float) -> dict[int, list[complex]]:
@@ -109,10 +117,10 @@ def _subspace_poles(table: np.ndarray, step: float) -> dict[int, list[complex]]:
     count = len(stretches)
     known = np.column_stack([np.ones(count), stretches[:, 1:, horizon:].reshape(count, -1)])
     rest = np.column_stack([stretches[..., :horizon].reshape(count, -1), stretches[:, 0, horizon:]])
-    rest -= known @ np.linalg.lstsq(known, rest, 1e-8)[0]
+    rest -= _explained(rest, known)
     past, future = rest[:, :-horizon], rest[:, -horizon:]
-    told = past @ np.linalg.lstsq(past, future, 1e-10)[0]
-    responses = np.linalg.svd(told, full_matrices=False)[2].T
+    told = _explained(future, past)
+    responses = np.linalg.eigh(told.T @ told)[1][:, ::-1]
     shifts = (np.linalg.lstsq(responses[:-1, :k], responses[1:, :k])[0] for k in range(1, horizon))
     return {len(shift): _continuous(np.linalg.eigvals(shift), step) for shift in shifts}
 

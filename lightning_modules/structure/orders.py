@@ -25,6 +25,8 @@ SAMPLES_FOR_STATE = 5
 FINALISTS = 2
 # The share of the loss that a richer chain must cut for a search to go on.
 PROGRESS = 0.1
+# The factor by which an unstable pole must cut the loss.
+GROWTH = 4
 
 
 class Fitted(NamedTuple):
@@ -97,7 +99,7 @@ def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> li
             # The study's own interpolation stays unless another is clearly better.
             lead = (other.chain.degree == degrees[0]) - (best.chain.degree == degrees[0])
             best = other if other.fit.loss < (1 + lead * PROGRESS / 2) * best.fit.loss else best
-        found.append(best)
+        found.append(best := _released(best, record))
         error = judged(best.fit, record).error
         lowest = min(lowest, error)
         if leader is None or (error <= UNSEEN_WORTH * lowest and _progresses(best, leader, record)):
@@ -182,7 +184,7 @@ def interpolations(record: Record) -> list[int]:
 
 
 def settled(best: Fitted, record: Record) -> Fitted:
-    """With just the dead times, direct terms, doses and growth that the judge prefers."""
+    """With just the dead times, direct terms and doses that the judge prefers."""
 
     def tried(chain: Chain) -> Fitted:
         candidate = refined(projected(chain, record), record)
@@ -199,12 +201,16 @@ def settled(best: Fitted, record: Record) -> Fitted:
     for key in best.chain.having(GAIN):
         if record.doses[key.column] and best.chain.order > 1:
             best = tried(best.chain.without(key))
-    if edge := [key for key, value in best.chain.having(POLE).items() if value == 0]:
-        released = best.chain.changed(dict.fromkeys(edge, 1e-300))
-        growing = refined(best._replace(chain=released), record)
-        if growing.fit.loss < best.fit.loss * math.exp(-judge.price(best.fit)) / 2:
-            best = growing
     return best
+
+
+def _released(best: Fitted, record: Record) -> Fitted:
+    """With poles free to pass the edge of stability, where the data clearly grow."""
+    edge = [key for key, value in best.chain.having(POLE).items() if value == 0]
+    if not edge:
+        return best
+    growing = refined(best._replace(chain=best.chain.changed(dict.fromkeys(edge, 1e-300))), record)
+    return growing if GROWTH * growing.fit.loss < best.fit.loss else best
 
 
 def uncentred(best: Fitted, record: Record) -> Fitted:
