@@ -115,7 +115,10 @@ class FNODE(FirstOrderModel):
             stages = [snapshot_stage(study)]
         else:
             stages = [shooting_stage(study, "shooting", wanted=inexact)]
-        stages += [*latent_stages(study), *formula_stages(study)]
+        searches = [latent_stages(study), formula_stages(study)]
+        # Controls hint at a machine, whose states are seldom all measured.
+        first, second = searches if study.observed().names.controls else searches[::-1]
+        stages += [*first, *second]
         if not study.has_network:
             return stages
         if study.structure.noisy and self.hparams["finish"]:

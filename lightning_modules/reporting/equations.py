@@ -99,6 +99,8 @@ class _Printer:
                 value, digits = value * constant[0], min(digits, constant[1])
             else:
                 powers[factor] += 1
+        if value == 0:
+            return _Text("0", ATOM)
         size = repr(float(f"{abs(value):.{digits}g}")).removesuffix(".0")
         parts = [_Text(size, ATOM)] if size != "1" or not powers else []
         for factor, power in powers.items():

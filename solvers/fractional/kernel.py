@@ -40,7 +40,7 @@ class Intervals:
         """
         moments, powers = self._moments, self._powers
         if derivative:
-            slopes = (self._log_ratio * (powers * moments - 1) - moments) / powers
+            slopes = (-self._log_ratio * (powers * self._log_ratio).exp() - moments) / powers
             moments = slopes.addcmul_(moments, self._log_lag - self._alpha.digamma())
         mass, higher = moments * self._size
         return mass, (mass - higher).div_(self._fraction)
