@@ -30,6 +30,9 @@ from solvers.threads import strided
 STABLE = 3.2
 # Steps at that limit, with no end of an interval among them, after which the system is stiff.
 STIFF_STEPS = 12
+# A state that slides along a switch, as under dry friction, has the solver reject step after step
+# however short they are. If it rejects this many in a stint, the tolerance gives way, to a limit.
+STINT, REJECTED, SLIDING = 128, 24, 1e-4
 
 
 class Course(NamedTuple):
@@ -227,6 +230,7 @@ def _follow(
     for channel in range(channels):
         room.places[2 * channel] = -1
     time, h, steps, implicit, limited, fresh = times[0], math.inf, 0, False, 0, True
+    tolerance, rejected = course.tolerance, 0
     for sample in range(1, samples):
         while time < times[sample]:
             drive, end = _enter(room, course, row, time)
@@ -239,17 +243,22 @@ def _follow(
                 fresh |= abs(before[k] - y[n + k]) > 1e-12 * abs(y[n + k])
             if fresh:
                 evaluate(p, y, room.rates)
-            span, since = end - time, 0.0
+            span, since, earlier = end - time, 0.0, steps
             while since < span:
                 left, method = span - since, at(METHODS, implicit * STAGES * (STAGES + 2))
                 step, last = left if h >= left else min(h, left / 2), int(method[0])
                 for i in range(n):
                     size = course.scale[1, i] + abs(y[i] - course.scale[0, i])
-                    scale[i] = course.tolerance * size + 1e-15 * abs(y[i])
+                    scale[i] = tolerance * size + 1e-15 * abs(y[i])
                 error, steps = _attempt(p, room, method, drive, since, step, scale), steps + 1
                 if steps > course.most_steps or since + step == since:
                     return
+                if steps % STINT == 0:
+                    if rejected > REJECTED and STINT * step < span:
+                        tolerance = max(tolerance, min(10 * tolerance, SLIDING))
+                    rejected = 0
                 if not error <= 1:
+                    rejected += 1
                     h = step * max(0.1, 0.85 * error ** -method[1])
                     continue
                 if step < left or h < 5 * step:
@@ -267,6 +276,8 @@ def _follow(
                 copy(room.rates, at(room.rates, last * n), n)
                 since, fresh = span if step == left else since + step, False
             time = end
+            if steps - earlier < REJECTED:
+                tolerance = max(course.tolerance, tolerance / 100)
         if len(course.dosed) and course.dosed[row, sample] and time > times[sample - 1]:
             _jump(for_results(program, n, n), room, course, row, time, width)
             fresh = True

@@ -109,13 +109,14 @@ class Tape:
                 runs.append((first[1], 1 + len(others)))
             reads += [(k, self._parameters[k]) for k in reached if k in self._parameters]
             ends.append((len(products), len(sweep), len(runs), len(reads)))
-        tables = ((self._code, 4), ([], 6), (ends, 4), (products, 2), (sweep, 1), (runs, 2))
+        tables: list[tuple[Sequence, int]] = [(self._code, 4), ([], 6), (ends, 4), (products, 2)]
+        tables += [(sweep, 1), (runs, 2), (reads, 2)]
         self._unbound = Program(
             self._states,
             len(results),
             len(self._code),
             len(self._registers),
-            *(np.array(rows, np.int64).reshape(-1, width) for rows, width in (*tables, (reads, 2))),
+            *(np.array(rows, np.int64).reshape(-1, width) for rows, width in tables),
             registers=np.array(self._registers, np.float64),  # type: ignore[misc]
             weights=np.zeros(0),
         )

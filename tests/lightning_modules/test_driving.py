@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_modules.fields.expressions import ZERO, control, parameter, state
+from lightning_modules.fields.expressions import ZERO, call, control, parameter, state
 from lightning_modules.fields.parameters import Block
 from lightning_modules.fields.system import Model, System, Term
 from lightning_modules.fitting.simulation import Simulation, fitted_starts
@@ -62,3 +62,11 @@ def test_a_prior_shrinks_the_start_as_bayes_rule_says():
     model = model_of(start_prior=((3.0,),))
     found = fitted_starts(residual_of(0 * T, 1 + 0 * T), model, np.zeros((1, 1)))
     assert found.item() == pytest.approx(len(T) / (len(T) + 9))
+
+
+@pytest.mark.parametrize("switch", [lambda x: call("sign", x), lambda x: call("tanh", x * 1e9)])
+def test_a_state_that_sticks_at_a_switch_stays_there_and_breaks_free(switch):
+    model = model_of(rates=(U - switch(X),))
+    states = residual_of(np.where(T < 10, 0.5, 1.25)).flow.solve(model, np.ones((1, 1)))
+    exact = (1 - T / 2).clip(min=0) + (T - 10).clip(min=0) / 4
+    np.testing.assert_allclose(states.ravel(), exact, atol=1e-3)
