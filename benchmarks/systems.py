@@ -101,6 +101,21 @@ FORCED = {
         1e-4,
         1e5,
     ),
+    # No term expresses these two, so they measure the network.
+    "cam": Forced(
+        lambda x, y, u: [y, u - x - 0.4 * y - np.sin(1.5 * x + np.tanh(2 * y))],
+        (-2, -2),
+        (2, 2),
+        0,
+        3,
+    ),
+    "inhibited": Forced(
+        lambda x, y, u: [u - x - 2 * x * y / (0.3 + x + y * y), np.hypot(x, 0.3 * y) - y],
+        (0.2, 0.2),
+        (2, 2),
+        1.3,
+        1.2,
+    ),
     "reactor": Forced(
         lambda x, y, u: [u - 2 * x * y / (0.5 + x) - 0.3 * x, x * y / (0.5 + x) - 0.5 * y],
         (0.2, 0.3),

@@ -2,13 +2,16 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pysindy as ps
+import torch
 
 from baselines.common import SLOPES, Forecast, best_of, simulator, spread_of, with_slopes
 from datamodules import Trajectories
+from datamodules.memory import ArrayData
 
 LIBRARIES = ((1, False), (2, False), (3, False), (5, False), (1, True), (3, True))  # degree, sines
 THRESHOLDS = (1e-4, 1e-3, 1e-2, 1e-1)  # shares of a rate's size
@@ -93,6 +96,33 @@ def _candidates(train: Trajectories, weak: bool, slope: tuple | None) -> Iterato
                 return features(np.concatenate([y, u], 1) / unit, powers, sines) @ weights
 
             yield simulator(rate, slope), (*terms, width, threshold, slope)
+
+
+def fit_record(t: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From a start to its run over `t`, by the plain or weak fit that best follows this record."""
+    record = ArrayData(t, y, None, None, None).observed(whole=True)
+    windows = record.windows(len(t) // 3, 1, 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        candidates = (pair for weak in (False, True) for pair in _candidates(record, weak, None))
+        forecast = best_of(candidates, windows, spread_of(record))[0]
+
+    def run(start: np.ndarray) -> np.ndarray:
+        states = torch.from_numpy(np.tile(start, (1, len(t), 1)))
+        return np.asarray(forecast(replace(record, states=states)))[0]
+
+    return run
+
+
+def weak_coefficients(t: np.ndarray, runs: np.ndarray, degree: int) -> Iterator[np.ndarray]:
+    """(monomials, states) by the weak form, for each support and threshold."""
+    records = [(t, y, y[:, :0]) for y in runs]
+    for width in (*SUPPORTS, 2 * SUPPORTS[-1]):
+        theta, rates = _regression(records, (degree, False), True, width)
+        size = np.linalg.norm(rates, axis=0)
+        for threshold in np.geomspace(THRESHOLDS[1], 3 * THRESHOLDS[-1], 12):
+            optimizer = ps.STLSQ(threshold, alpha=1e-9, normalize_columns=True)
+            yield optimizer.fit(theta, rates / size).coef_.T * size
 
 
 def fit(train: Trajectories, validation: Trajectories, weak: bool, hidden: bool) -> Forecast:

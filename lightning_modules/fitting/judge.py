@@ -68,9 +68,9 @@ def _mention(function: Expr) -> float:
     nesting = max(0, sum(bool(part.args) for part in parts) - 2)
     # Beside a constant, x/(K + x) and 1/(K + x) say the same. The first is how it is written.
     nesting += function.op == "div" and function.args[0] == ONE
-    # Guarded by max, it is steep at a point that the data touch, so that a start there may stick.
-    guards = sum(part.op == "max" for part in parts)
-    return MENTION + guards / 2 + nesting / 20 + FORCING * (TIME in parts)
+    # At a jump a solution may slide, and on a root that the data touch a start may stick.
+    hazards = sum({"sign": 1.0, "max": 0.5}.get(part.op, 0) for part in parts)
+    return MENTION + hazards + nesting / 20 + FORCING * (TIME in parts)
 
 
 def description(terms: Sequence[Expr]) -> float:

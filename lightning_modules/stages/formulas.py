@@ -14,15 +14,15 @@ from lightning_modules.structure.contest import (
     exact,
     is_noise,
 )
-from lightning_modules.structure.formulas import best_formula
+from lightning_modules.structure.formulas import SEARCH_SAMPLES, best_formula
 from lightning_modules.structure.sharing import leaks
 from lightning_modules.structure.shooting import in_noise, leaves_misfit, shoot, window_lengths
 from lightning_modules.structure.terms import by_matching
 
 # The search is for equations that a person would read.
 MOST_STATES = 24
-# So many powers of one variable, with the same other factors, may be the start of a series.
-SERIES = 3
+# A rate with more terms than this is more likely an approximation than a law.
+MANY_TERMS = 6
 # A polynomial with an error below this is the truth, and no series.
 SOLVED = 1e-15
 # Forecasts from noisy starts can make a right equation's held-out error this many times a wrong one's.
@@ -30,15 +30,23 @@ CHANCE = 4.0
 
 
 def formula_stages(study: OrdinaryStudy) -> list[Stage]:
-    def wanted(now: Standing) -> bool:
-        error = now.best_score.error
-        if not _on_library(now):  # latent states may be standing in for a function
-            return error > study.options["threshold"] and not study.observed().names.controls
-        if error > study.options["threshold"] or (error > SOLVED and _may_be_series(now.best)):
-            return not now.best.networks
-        return leaks(now.best, constant_sums(study))
+    return _stages(study, "formulas", _in_doubt)
 
-    return _stages(study, "formulas", wanted)
+
+def _in_doubt(now: Standing) -> bool:
+    """Whether the best model may be standing in for other terms."""
+    study = now.study
+    error = now.best_score.error
+    if not _on_library(now):  # with latent states, which a driven machine is likely to have
+        return error > study.options["threshold"] and not study.observed().names.controls
+    if now.best.networks:
+        return False
+    if leaks(now.best, constant_sums(study)):
+        return True
+    if error <= study.options["threshold"]:
+        return error > SOLVED and _may_be_series(now.best, constant=True)
+    few = int(study.observed().lengths.sum()) <= SEARCH_SAMPLES
+    return few or _may_be_series(now.best, constant=False) or leaves_misfit(study, now.best)
 
 
 def replacing_stages(study: OrdinaryStudy) -> list[Stage]:
@@ -86,16 +94,17 @@ def _on_library(now: Standing) -> bool:
     return same and not (own.jumps or own.starts or own.start_prior or own.statements)
 
 
-def _may_be_series(model: Model) -> bool:
-    """Whether a rate has many terms, or several that differ only in the power of one variable."""
+def _may_be_series(model: Model, constant: bool) -> bool:
+    """Whether a rate has many terms, or some that differ only in the power of one variable.
+
+    It takes three if the zeroth power, the `constant`, counts, and else two, as noise leaves of one.
+    """
     terms = [(rate, operands(expr, "mul")) for rate, expr in model.system.terms]
     variables = {factor for _, factors in terms for factor in factors}
     powers = Counter(
         (rate, variable, *(factor for factor in factors if factor != variable))
         for rate, factors in terms
-        for variable in variables
+        for variable in (variables if constant else set(factors))
     )
-    lengths = Counter(rate for rate, _ in terms)
-    return (
-        max(powers.values(), default=0) >= SERIES or max(lengths.values(), default=0) > 2 * SERIES
-    )
+    longest = max(Counter(rate for rate, _ in terms).values(), default=0)
+    return max(powers.values(), default=0) >= 2 + constant or longest > MANY_TERMS

@@ -192,8 +192,9 @@ class _Search:
 
     def _gains(self, basis: np.ndarray, left: np.ndarray) -> np.ndarray:
         """What each point of the grids would take off the loss, with a constant between it and the next."""
-        along = self._table @ basis
-        pull = self._table @ left
+        both = (np.vstack([basis.T, left]) @ self._table.T).T
+        along = both[:, :-1]
+        pull = both[:, -1]
         novel = 1 - np.einsum("ij,ij->i", along, along)
         gains = np.where(novel > COPY, pull**2 / novel, 0)
         # Such a term is about a blend of the two, which is a regression on both with like signs.
