@@ -1,8 +1,8 @@
 """The stages that look for a short equation among terms with constants inside."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from lightning_modules.fields.expressions import operands
 from lightning_modules.fields.system import Model
@@ -10,13 +10,14 @@ from lightning_modules.fitting import judge
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.plausibility import constant_sums
 from lightning_modules.stages.base import SolveStage, Stage, Standing
+from lightning_modules.stages.shooting import shot_again
 from lightning_modules.structure.contest import (
     exact,
     is_noise,
 )
 from lightning_modules.structure.formulas import SEARCH_SAMPLES, best_formula
 from lightning_modules.structure.sharing import leaks
-from lightning_modules.structure.shooting import in_noise, leaves_misfit, shoot, window_lengths
+from lightning_modules.structure.shooting import leaves_misfit, window_lengths
 from lightning_modules.structure.terms import by_matching
 
 # The search is for equations that a person would read.
@@ -72,17 +73,7 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
             return fit.model, fit.mean
         return now.best, fit.mean
 
-    def refit(now: Standing) -> tuple[Model, float]:
-        if leaves_misfit(now.study, now.best):
-            lengths = window_lengths(study)
-            length = lengths[max(0, len(lengths) - 2 + now.epoch)]
-            fit = shoot(now.study, now.model, length, 8, whole=True, select=False)
-        elif now.epoch:
-            return now.model, math.nan
-        else:
-            fit = in_noise(now.study, now.model)
-        return fit.model, fit.mean
-
+    refit = partial(shot_again, rung=max(0, len(window_lengths(study)) - 2), select=False)
     return [SolveStage(name=name, solve=solve, wanted=wanted, refit=refit, leeway=CHANCE)]
 
 

@@ -82,9 +82,9 @@ def test_imperfect_samples(options, limit, fit):
     assert fit("--config", "fnode/cubic2d", *SMALL, *options).test()["test/mse"] < limit
 
 
-def test_a_system_that_is_not_polynomial_gets_a_network_in_any_units(fit, table, columns, tmp_path):
+def test_a_system_that_no_term_expresses_gets_a_network_in_any_units(fit, table, columns, tmp_path):
     def data(runs, seed):
-        frame = table(lambda x, v, u: [v, u - x - np.tanh(3 * v)], runs, seed)
+        frame = table(lambda x, v, u: [v, u - x - np.tanh(2 * v + np.sin(2 * x))], runs, seed)
         return frame.assign(t=frame.t * 1e-5, x=frame.x * 1e12, v=frame.v * 1e-12, u=frame.u + 300)
 
     run = fit(
@@ -184,12 +184,9 @@ def test_an_angle_that_winds_up_acts_through_its_sine(fit, table, columns, tmp_p
     frame = table(lambda x, v, u: [v, 3 + u - 2 * np.sin(x) - v], 6, 0)
     run = fit(*QUIET, "--data.path", saved(frame, tmp_path / "a.csv"), *columns)
     assert load(run.checkpoint).structure.angles == (0,)
-    assert (
-        run.test("--data.path", saved(frame.assign(x=frame.x + 200 * np.pi), tmp_path / "b.csv"))[
-            "test/mse"
-        ]
-        < 1e-8
-    )
+    new = table(lambda x, v, u: [v, 3 + u - 2 * np.sin(x) - v], 3, 1)
+    turned = saved(new.assign(x=new.x + 200 * np.pi), tmp_path / "b.csv")
+    assert run.test("--data.path", turned)["test/mse"] < 1e-8
 
 
 def test_neural_ode_learns_through_the_solver(fit, duffing, columns, tmp_path):
@@ -298,18 +295,30 @@ def test_a_sine_is_told_from_a_cubic_in_a_small_swing(force, noise, expected, ta
     t, *y, u = frame[["t", "x", "v", "u"]].to_numpy().reshape(12, -1, 4).T
     y = np.stack(y, -1) + noise * np.random.default_rng(0).standard_normal((*u.shape, 2))
     equation = fit(t[:, 0], y, u, names=["x", "v", "u"]).equation
-    assert [term for term in ("sin(x)", "cos", "x^3", "network") if term in equation] == [expected]
+    assert [term for term in ("sin(x)", "cos", "x^3", "net(") if term in equation] == [expected]
 
 
-def test_noisy_samples_of_a_system_that_is_not_polynomial(table):
+@pytest.mark.parametrize(
+    ("friction", "network", "limit"),
+    [
+        (lambda x, v: 0.6 * np.tanh(4 * v), False, 0.004),
+        (lambda x, v: np.tanh(2 * v + np.sin(3 * x)), True, 0.04),
+    ],
+    ids=["formula", "network"],
+)
+def test_noisy_samples_of_a_system_that_is_not_polynomial(friction, network, limit, table):
     from lightning_modules import fit
 
-    frame = table(lambda x, v, u: [v, u - x - 0.6 * np.tanh(4 * v)], 16, 0)
-    t, *y, u = frame[["t", "x", "v", "u"]].to_numpy().reshape(16, -1, 4).T
-    t, y = t[:, 0], np.stack(y, -1)
+    def arrays(runs, seed):
+        frame = table(lambda x, v, u: [v, u - x - friction(x, v)], runs, seed)
+        t, *y, u = frame[["t", "x", "v", "u"]].to_numpy().reshape(runs, -1, 4).T
+        return t[:, 0], np.stack(y, -1), u
+
+    t, y, u = arrays(16, 0)
     model = fit(t, y + 0.03 * np.random.default_rng(0).standard_normal(y.shape), u)
-    assert "network" in model.equation
-    assert np.sqrt(np.mean((model.simulate(y[0], t, controls=u) - y) ** 2)) < 0.012
+    assert ("net(" in model.equation) == network
+    t, y, u = arrays(4, 1)
+    assert np.sqrt(np.mean((model.simulate(y[0], t, controls=u) - y) ** 2)) < limit
 
 
 def test_a_pdes_midpoints_hold_no_graph_of_their_roll_outs(fit):

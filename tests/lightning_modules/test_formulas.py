@@ -63,7 +63,7 @@ def assert_rates(model, expected, tolerance):
         ("-1.3*x/(0.7 + x)", 5.0),
         ("0.4 - 0.9*sqrt(x)", 6.0),
         ("0.8*x - 0.35*x*log(x)", 0.5),
-        ("0.9 - 0.3*x - 1.4*exp(-0.8*x)", 1.2),
+        ("0.9 - 0.3*x - 1.4*exp(-0.8*x)", 7.0),
         ("-0.6*x**1.7", 4.0),
         ("1.5 - cos(1.8*x)", 0.2),
         ("-0.7*x + 1.2*sin(3.1*t)", 2.0),
@@ -72,7 +72,7 @@ def assert_rates(model, expected, tolerance):
 def test_a_function_is_found_with_its_constants(text, start):
     rate = sympy.lambdify(sympy.symbols("t x"), [sympy.sympify(text)])
     y = solve_ivp(lambda t, y: rate(t, *y), (0, 10), [start], "DOP853", T, rtol=1e-12, atol=1e-14).y
-    assert_rates(fitted(y.T), [text], 1e-4)
+    assert_rates(fitted(y.T, hidden=0), [text], 1e-4)
 
 
 def test_a_noisy_reaction_is_one_term_that_keeps_its_mass(tmp_path):
