@@ -17,7 +17,7 @@ from baselines import arx
 from harness import header, row
 from plants import Plant, Run
 
-from lightning_modules import fit
+from lightning_modules import FNODE, fit
 
 RANDOM = [f"random-{seed}" for seed in range(100, 130)]
 
@@ -50,8 +50,8 @@ def by_arx(plant: Plant) -> list[float]:
     return errors
 
 
-def by_fieldfit(plant: Plant, seed: int, show: bool, model: object = None) -> list[float]:
-    fitted = fit(*plant.train[:3], seed=seed, model=model)
+def by_fieldfit(plant: Plant, seed: int, show: bool, equations: str | None = None) -> list[float]:
+    fitted = fit(*plant.train[:3], seed=seed, model=FNODE(equations=equations))
     if show:
         print(fitted.summary()[:2500])
     paths = (
@@ -78,6 +78,8 @@ def main() -> None:
         for error, rival in zip(errors.tolist(), by_arx(plant), strict=True):
             row(name, error, seconds, rival, error / rival)
             ratios += [error / rival] * name.startswith("random-")
+        if name == "friction":
+            row("friction, true form", by_fieldfit(plant, 0, args.show, plants.TRUE_FORM)[0])
     if ratios:
         mean = np.exp(np.log(ratios).mean())
         print(

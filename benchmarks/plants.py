@@ -116,6 +116,7 @@ def random_plant(seed: int, count: int = 1000) -> Plant:
 
 # x'' = force/mass − viscous x' − dry tanh(x'/slip) + bias
 MASS = {"mass": 95.0, "viscous": 2.1, "dry": 0.21, "slip": 1e-3, "bias": 0.03}
+TRUE_FORM = "y' = v; v' = gain*u - viscous*v - dry*tanh(v/slip) + bias"
 
 
 def friction(count: int = 25_000) -> Plant:

@@ -156,6 +156,12 @@ def _applies(study: OrdinaryStudy) -> bool:
     return chosen and options["finish"] and study.structure.domain is None
 
 
+def small_network_failed(now: Standing) -> bool:
+    """Whether one was tried on latent states in vain, so that a large one could only overfit."""
+    hidden = bool(now.study.structure.hidden) and _applies(now.study)
+    return hidden and now.winner not in _NAMES and _network_wanted(now)
+
+
 def latent_stages(study: OrdinaryStudy) -> list[Stage]:
     return [
         SolveStage(name=each.name, solve=partial(_solve, each), wanted=each.wanted, refit=_refit)

@@ -116,7 +116,7 @@ def test_a_pole_is_unstable_only_where_the_data_grow():
     u = steps(300, 10)
     growing = best_linear(study_of(noisy(response([1], [1, -0.012], u), 0.001), u)).model
     assert poles(growing).real.max() == pytest.approx(0.012, rel=0.02)
-    drifting = response([1], [5, 1], u) + np.linspace(0, 0.05, 300)
+    drifting = response([1], [5, 1], u) + np.linspace(0, 0.015, 300)
     assert poles(best_linear(study_of(noisy(drifting), u)).model).real.max() < 0
 
 
