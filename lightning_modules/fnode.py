@@ -12,7 +12,7 @@ from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.options import check
 from lightning_modules.stages.base import GradientStage, SolveStage, Stage, Standing, adam_options
 from lightning_modules.stages.formulas import formula_stages, replacing_stages
-from lightning_modules.stages.latent import last_latent_stages, latent_stages
+from lightning_modules.stages.latent import last_latent_stages, latent_stages, small_network_failed
 from lightning_modules.stages.shooting import shooting_stage
 from lightning_modules.stages.snapshots import snapshot_stage
 from lightning_modules.structure.shooting import leaves_misfit
@@ -203,4 +203,5 @@ def _room_for_network(now: Standing) -> bool:
     enough = now.study.targets().rates.numel() >= FEWEST_FOR_NETWORK
     system = now.best.system
     matched = not (system.jumps or TIME in system.parts)  # which the matching's samples lack
-    return enough and matched and _on_library(now.study, now.best)
+    room = enough and matched and _on_library(now.study, now.best)
+    return room and not small_network_failed(now)
