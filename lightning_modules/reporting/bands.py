@@ -23,6 +23,7 @@ from lightning_modules.fitting.windows import MOST_HISTORY
 from lightning_modules.reporting.checks import Runs
 from lightning_modules.reporting.intervals import Uncertainty
 from lightning_modules.reporting.ranges import excess
+from lightning_modules.reporting.verdict import LONE
 
 # The shares of the samples, by lead, at which groups end, and the fewest samples in a group.
 GROUPS, FEWEST = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4), 24
@@ -46,7 +47,7 @@ def _mean_square(errors: np.ndarray) -> np.ndarray:
 
 
 def calibrate(
-    own: Runs, unseen: np.ndarray, growth: Growth | None, doubt: Uncertainty | None
+    own: Runs, unseen: np.ndarray, growth: Growth | None, doubt: Uncertainty | None, lone: bool
 ) -> dict[str, Any]:
     """Plain lists, in units of the model's `output_spread`.
 
@@ -55,6 +56,7 @@ def calibrate(
         unseen: For each state, the variance that is added on data that were not fitted.
         growth: Of the noise.
         doubt: Of the parameters.
+        lone: The data are one record, to which a wrong form has adapted.
     """
     unit = own.spread / own.model.system.output_spread
     errors = own.errors().clip(-CAP, CAP) * unit
@@ -75,7 +77,7 @@ def calibrate(
     errors = errors[scored]
     shape = shape[scored]
     misfits = [_mean_square(errors[k]) - noise**2 * _mean_square(shape[k]) for k in groups]
-    sizes = np.sqrt(np.clip(misfits, 0, None) + unseen * unit**2 + noise**2)
+    sizes = np.sqrt(np.clip(misfits, 0, None) * (LONE if lone else 1) + unseen * unit**2 + noise**2)
     return {
         "leads": [float(lead[scored][k].mean()) if len(k) else 1.0 for k in groups],
         "sizes": sizes.tolist(),

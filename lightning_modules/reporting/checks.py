@@ -27,7 +27,7 @@ BLOWN_UP = 100
 # The change of a start, in deviations, whose growth is followed.
 NUDGE = 1e-4
 # Growth from which a system counts as chaotic, and up to which it can be predicted.
-CHAOTIC, PREDICTABLE = 50, 10
+CHAOTIC, PREDICTABLE = 20, 8
 # Fewer states and controls than this cannot be chaotic.
 FEWEST_FOR_CHAOS = 3
 

@@ -82,19 +82,24 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     parameters = _parameters(model, doubt, given)
     error = held.error()
     baselines = _baselines(study, model, held)
+    alike = remarks.alike_terms(study, model, parameters) if model.system.terms else []
+    lone = len(whole) == 1 and not whole.grid
+    guessed = bool(alike or model.networks or model.system.hides_states) and error > TINY
     evidence = Evidence(
-        error,
-        baselines["mean"],
-        error if horizon else own.error(),
-        _settled(fit, spread),
-        _noise(whole, spread) + float(own.smoothed.mean()),
-        own.blown_up(),
-        _doubt(study, model),
+        error=error,
+        mean=baselines["mean"],
+        own=error if horizon else own.error(),
+        settled=_settled(fit, spread),
+        noise=_noise(whole, spread) + float(own.smoothed.mean()),
+        blown_up=own.blown_up(),
+        lone=lone,
+        arbitrary=lone and guessed and not (model.system.controls or model.system.statements),
     )
     word, reason = verdict(evidence)
     notes += _notes(study, model, parameters, evidence, baselines["linear"])
     ranges = fitted_ranges(whole, model, study.structure.wraps)
     notes += remarks.unused_controls(model, ranges["control_range"])
+    notes += alike
     notes += remarks.undetermined(parameters) if doubt else []
     notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
     sizes = np.sqrt(held.by_state()) * spread
@@ -113,7 +118,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     facts = {
         "report": report | {key: given[key] for key in OPTIONAL if given.get(key, []) != []},
         "digits": _digits(model, parameters),
-        "errors": bands.calibrate(own, unseen, study.growth, doubt),
+        "errors": bands.calibrate(own, unseen, study.growth, doubt, lone),
         "network_share": network_share(model, study, fit),
         **ranges,
     }
@@ -199,13 +204,6 @@ def _without_memory(study: Study) -> Study:
     return OrdinaryStudy(study.source, options, Structure(degree=study.structure.degree))
 
 
-def _doubt(study: Study, model: Model) -> str:
-    whole = study.observed(whole=True)
-    if model.networks and len(whole) == 1 and not (model.system.controls or whole.grid):
-        return "A network follows this one curve, which says little about other starts."
-    return ""
-
-
 def _notes(
     study: Study,
     model: Model,
@@ -226,7 +224,6 @@ def _notes(
         notes.append(f"A linear model predicts better, with an error of {linear:.2g}.")
     if model.networks and parameters:
         notes.append("The intervals take the network as given, which could stand in for any term.")
-    notes += remarks.alike_terms(study, model, parameters) if model.system.terms else []
     return notes
 
 

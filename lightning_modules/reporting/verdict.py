@@ -8,6 +8,8 @@ GOOD = 0.03
 GOOD_IN_NOISE = 0.07
 # Multiples of the noise: an error that is nearly all noise, and one that can never have failed.
 NEARLY_NOISE, NEAR_NOISE = 1.5, 2.0
+# A wrong form adapts to one record, so there its misfit must be this many times smaller.
+LONE = 4
 # A model must cut the mean's error to this share to be any better.
 BETTER = 0.9
 # The share of the runs over its own data that a model may lose, to their noisy starts.
@@ -29,7 +31,8 @@ class Evidence(NamedTuple):
     settled: The same from fitted starts, or infinite if the model could have absorbed the noise.
     noise: The variance of the samples' noise.
     blown_up: The share of the runs over all of the data that blow up.
-    doubt: A reason why a small error may not carry over to other data.
+    lone: The data are one record.
+    arbitrary: That record has no controls, and other models would follow it as well.
     """
 
     error: float
@@ -38,12 +41,13 @@ class Evidence(NamedTuple):
     settled: float
     noise: float
     blown_up: float
-    doubt: str = ""
+    lone: bool = False
+    arbitrary: bool = False
 
 
 def verdict(evidence: Evidence) -> tuple[str, str]:
     """The word, and its reason in a sentence."""
-    error, mean, own, settled, noise, blown_up, doubt = evidence
+    error, mean, own, settled, noise, blown_up, lone, arbitrary = evidence
     bar = max(GOOD, min(GOOD_IN_NOISE, NEARLY_NOISE * noise))
     if settled < min(BETTER, NEAR_NOISE * noise) and (
         blown_up or error > max(bar, NEAR_NOISE * noise)
@@ -63,6 +67,8 @@ def verdict(evidence: Evidence) -> tuple[str, str]:
         return "weak", "The model beats the mean, but misses part of the behaviour."
     if own > (2 * bar if error < BETTER * mean else bar):
         return "weak", "The model predicts the held-out data, but misses some of the rest."
-    if doubt:
-        return "weak", doubt
+    if arbitrary:
+        return "weak", "The model follows this one curve, which says little about other starts."
+    if lone and error > max(GOOD / LONE, LONE * noise):
+        return "weak", "The model misses more than noise, and may miss far more of another record."
     return "good", "The model predicts data that it was not fitted to."

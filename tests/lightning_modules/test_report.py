@@ -77,6 +77,8 @@ def test_a_number_has_the_digits_that_its_interval_earns():
         ({}, "good"),
         ({"error": 0.2}, "weak"),
         ({"own": 0.2}, "weak"),
+        ({"error": 0.02}, "good"),
+        ({"error": 0.02, "lone": True}, "weak"),
         ({"error": 0.95, "own": 0.9}, "failed"),
         ({"blown_up": 0.5}, "failed"),
         ({"error": 2.0, "own": 2.0, "settled": 0.0012}, "weak"),
