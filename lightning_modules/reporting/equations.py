@@ -12,7 +12,7 @@ from lightning_modules.fields.naming import name_of as name_of
 from lightning_modules.fields.naming import quoted
 from lightning_modules.fields.system import DIRECT, NAMED, ORDER, TERMS, Model
 
-DIGITS = 6
+DIGITS, LABEL_DIGITS = 6, 3
 # How tightly a piece of text holds together.
 SUM, PRODUCT, POWER, ATOM = range(4)
 
@@ -189,9 +189,10 @@ def labels(model: Model) -> list[str | None]:
 
 def _place(model: Model, summand: Expr, leaf: Expr) -> str:
     """The summand without its coefficient, and with a mark for the leaf if that is inside it."""
-    plain, shape = _Printer(model, {}), ONE
+    shape = ONE
     for factor in operands(summand, "mul"):
         constant = factor.op in ("number", "parameter")
         shape = shape if constant else shape * factor
-    inner = leaf not in operands(summand, "mul")
-    return (_Printer(model, {}, leaf) if inner else plain).text(shape).text
+    marked = None if leaf in operands(summand, "mul") else leaf
+    digits = dict.fromkeys(nodes([shape, *(lag for _, lag in model.system.delays)]), LABEL_DIGITS)
+    return _Printer(model, digits, marked).text(shape).text
