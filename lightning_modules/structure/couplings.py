@@ -116,7 +116,8 @@ def _bounded(fit: Fit[Simulation]) -> Model:
 
 def has_form(found: Judged, base: Judged) -> bool:
     """Whether what it adds explains so much that it is more than an approximation."""
-    return is_noise(found.fit) or FORM * found.fit.mean < base.fit.mean
+    confirmed = math.sqrt(FORM) * found.error < base.error
+    return is_noise(found.fit) or (confirmed and FORM * found.fit.mean < base.fit.mean)
 
 
 def _with_slips(model: Model, rubbing: dict[Expr, Expr]) -> Model:

@@ -37,7 +37,7 @@ FILTERS = ([complex(-1, 1)], [complex(-2), complex(-1, math.sqrt(3))])
 MOST_SPLITS = 14
 # Resonances that are tried behind a sensor without a sign, for each decade, and their damping.
 PER_DECADE, DAMPINGS = 8, (0.15, 0.7)
-# The least share of the time that such a response has each sign.
+# The least share of such a response's energy that has each sign.
 FOLDED = 0.1
 
 
@@ -116,9 +116,10 @@ def _may_be_rectified(linear: Fitted, record: Record) -> bool:
 
 
 def _folded(linear: Fitted, record: Record) -> list[Fitted]:
-    """Chains whose sensor loses the sign, if the response does change its sign often."""
+    """Chains whose sensor loses the sign, if the response does take both signs."""
     best = _rectified(linear.chain, record)
-    negative = (states_of(best.fit)[:, 0] < 0).mean()
+    response = states_of(best.fit)[:, 0]
+    negative = np.square(response.clip(max=0)).sum() / (np.square(response).sum() + 1e-300)
     return (
         _grown(best, record)
         if min(negative, 1 - negative) > FOLDED and _gains(best, linear)
