@@ -52,7 +52,8 @@ def _nonlinear_wanted(now: Standing) -> bool:
         return False
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
         return True
-    return linear.error < STRUCTURE_EARNS * measured_linear(study).error or may_hide(study)
+    rival = max(now.best_score.error, STRUCTURE_EARNS * measured_linear(study).error)
+    return linear.error < rival or may_hide(study)
 
 
 def _polynomial(now: Standing) -> bool:
