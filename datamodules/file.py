@@ -160,7 +160,9 @@ class FileData(TrajectoryData):
         )
         if split is not None:
             check_shares(split)
-        self.path, self.test_path, self.context = path or "", test_path, context
+        self.path = path or ""
+        self.test_path = test_path
+        self.context = context
         self.horizon: float | str | None = None
         self.shares = DEFAULT_SHARES if split is None else tuple(split)
         self.request = Request(

@@ -35,7 +35,8 @@ class ArrayData(FileData):
         space: Mapping[str, Any] | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
-        times, states = as_array(t, "t"), as_array(y, "y")
+        times = as_array(t, "t")
+        states = as_array(y, "y")
         axes = {name: as_array(x, name) for name, x in (space or {}).items()}
         grid = tuple(x.size for x in axes.values())
         if states.ndim == 1 or (grid and states.shape[-len(grid) :] == grid):

@@ -18,7 +18,8 @@ from solvers.spectral.space import Grid, resample
 
 # Points of the solver's grid that are advanced together: they then stay in the cache. A GPU
 # needs more to be kept busy.
-BLOCK, GPU_BLOCK = 2**16, 2**21
+BLOCK = 2**16
+GPU_BLOCK = 2**21
 MOST_POINTS = 2**16
 
 
@@ -70,7 +71,8 @@ class PartialData(GeneratedData):
             noise: Its standard deviation, as a share of the mean absolute value.
             seed: Of the initial states, the controls and the noise.
         """
-        self.system_name, self.system = system, find_system(system, PartialSystem)
+        self.system_name = system
+        self.system = find_system(system, PartialSystem)
         counts = (trajectories, validation_trajectories, test_trajectories)
         super().__init__(counts, self.system.samples if samples is None else samples, noise, seed)
         self.shape = (self.system.points if points is None else points,) * len(self.system.periods)
@@ -83,7 +85,8 @@ class PartialData(GeneratedData):
 
     def setting(self, part: int, shape: tuple[int, ...], rows: Tensor) -> tuple[Tensor, Control]:
         """The initial states and the controls of these trajectories of one split, on a grid."""
-        system, x = self.system, Grid(shape, self.system.periods).coordinates()
+        system = self.system
+        x = Grid(shape, self.system.periods).coordinates()
         starts, profiles, signals = (self.random(k, part, rows.tolist()) for k in range(3))
         profile = system.profile(profiles, *x).expand(len(rows), *shape)[..., None]
         control = SeparableControl(profile, system.signal(signals))
@@ -91,7 +94,8 @@ class PartialData(GeneratedData):
 
     def _clean(self, part: int) -> Trajectories:
         """One split, in a file of its own: a test on a finer grid generates only what it needs."""
-        system, count = self.system, self.counts[part]
+        system = self.system
+        count = self.counts[part]
         times = torch.linspace(0, system.duration, self.samples, dtype=torch.float64).repeat(
             count, 1
         )
@@ -101,7 +105,9 @@ class PartialData(GeneratedData):
 
         def make(rows: Tensor) -> Tensor:
             y0, control = self.setting(part, grid.shape, rows)
-            y0, control, t = y0.to(device), control.to(device), times[rows].to(device)
+            y0 = y0.to(device)
+            control = control.to(device)
+            t = times[rows].to(device)
             return solve(system, grid, y0, control, t, system.step, self.shape)
 
         states = cached(
@@ -123,7 +129,8 @@ class PartialData(GeneratedData):
         )
 
     def make_splits(self) -> Splits:
-        return Splits(*(self.with_noise(self._clean(part), part) for part in (0, 1)))
+        train, validation = (self.with_noise(self._clean(part), part) for part in (0, 1))
+        return Splits(train, validation)
 
     def test_sets(self) -> list[Trajectories]:
         return [self._clean(2)]

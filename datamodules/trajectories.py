@@ -73,7 +73,8 @@ class Trajectories:
         """These trajectories. A run of consecutive ones shares its memory with the whole."""
         consecutive = len(rows) > 0 and bool((rows.diff() == 1).all())
         where = slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows
-        shape, kind = (len(rows), *self.states.shape[1:]), f"f{self.states.element_size()}"
+        shape = (len(rows), *self.states.shape[1:])
+        kind = f"f{self.states.element_size()}"
         if not consecutive and self.states.is_cpu and spill.is_large(shape, kind):
             states = torch.from_numpy(spill.empty(shape, kind))
             torch.index_select(self.states, 0, rows, out=states)
@@ -128,7 +129,8 @@ class Trajectories:
         rows = torch.repeat_interleave(counts)
         place = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
         keep = evenly(len(rows), most).to(rows.device)
-        rows, place = rows[keep], place[keep]
+        rows = rows[keep]
+        place = place[keep]
         starts, ends = (first[rows] + fresh[rows] * k // counts[rows] for k in (place, place + 1))
         return self.cut(rows, starts, ends + overlap, overlap)
 

@@ -28,7 +28,8 @@ class Archive:
     ) -> None:
         """`arrays` that are in memory already stand in for the file."""
         self.path = path
-        self._values, self._streams = 0, streams
+        self._values = 0
+        self._streams = streams
         with reading(path):
             self.stored = (
                 _list(path)
@@ -41,7 +42,8 @@ class Archive:
 
     def find(self, name: Column) -> str | None:
         """The full name of an array or a list. One in a group is also found by its last part."""
-        name, lists = str(name).strip("/"), list(self.lists)
+        name = str(name).strip("/")
+        lists = list(self.lists)
         if name in self.stored or name in self.lists:
             return name
         if matches(name, lists):

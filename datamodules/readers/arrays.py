@@ -21,8 +21,9 @@ class ArrayRecording(Samples):
     def __init__(self, archive: Archive, request: Request, listed: bool = False) -> None:
         """Arrays that are `listed`, in the cells of a list, hold one trajectory each."""
         require(len(request.space) <= 3, "--data.space takes up to three coordinates")
-        self.path = path = archive.path
-        self._archive, self._request = archive, request
+        self.path = archive.path
+        self._archive = archive
+        self._request = request
         self._order = [RUN, TIME, *request.space, STATE]
         self._arranged: dict[str, Arrangement] = {}
         coordinates = {name: self._vector(archive.resolve(name)) for name in request.space}
@@ -87,7 +88,9 @@ class ArrayRecording(Samples):
 
     def _gather(self, names: list[str], complete: bool) -> tuple[np.ndarray, tuple[str, ...]]:
         """The arrays as (trajectories, samples, *grid, channels), and the channels' names."""
-        request, parts, labels = self._request, [], []
+        request = self._request
+        parts = []
+        labels = []
         given = named_roles(request.axes, request.time, request.space)
         for name in names:
             values = self._archive.real(name)
@@ -109,7 +112,8 @@ class ArrayRecording(Samples):
             if complete:
                 self._lengths |= {RUN: values.shape[0], TIME: values.shape[1]}
             self._arranged[name] = arranged
-            short, count = self._short[name], values.shape[-1]
+            short = self._short[name]
+            count = values.shape[-1]
             labels += [short] if count == 1 else [f"{short}{k}" for k in range(count)]
             parts.append(values)
         shape = [self._lengths[role] for role in self._order[:-1]]
@@ -174,7 +178,8 @@ class ArrayRecording(Samples):
         for name in names:
             shape, roles = self._arranged[name]
             if TIME not in roles and names is self._state_names:  # one snapshot, now extended
-                shape, roles = (0, *(size for size in shape if size > 1)), (TIME, *roles)
+                shape = (0, *(size for size in shape if size > 1))
+                roles = (TIME, *roles)
             count = (
                 [size for size in shape if size != 1][roles.index(STATE)] if STATE in roles else 1
             )

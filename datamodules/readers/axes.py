@@ -9,7 +9,9 @@ import numpy as np
 from datamodules.errors import InputError, require
 from datamodules.readers.request import plain
 
-TIME, RUN, STATE = "time", "trajectory", "state"
+TIME = "time"
+RUN = "trajectory"
+STATE = "state"
 # An unexplained axis of a lone array could list this many states as well as trajectories.
 MOST_COMPONENTS = 12
 NAMED = {"t": TIME, "time": TIME} | dict.fromkeys(("state", "states", "component"), STATE)

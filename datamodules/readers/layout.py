@@ -67,7 +67,8 @@ def by_names(
     rows: list[list[str]], wanted: tuple[Column, ...], separator: str | None
 ) -> Layout | None:
     """The layout in which one line has every wanted name, and data follow soon after."""
-    best, named = None, [name for name in wanted if isinstance(name, str)]
+    best = None
+    named = [name for name in wanted if isinstance(name, str)]
     for line, row in enumerate(rows):
         if best is not None and line >= best.first_row:
             break

@@ -15,7 +15,8 @@ class LongRecording(TableRecording):
     """Each value goes to a channel of its own. Rows of the same time then merge, as any do."""
 
     def _find_channels(self) -> tuple[list[int], list[str]]:
-        table, request = self._table, self._request
+        table = self._table
+        request = self._request
         self._name, self._value = (table.position(column, request) for column in request.long)
         present = as_text(table.frame[self._name]).str.strip().unique().tolist()
         asked = (*request.states, *request.controls)

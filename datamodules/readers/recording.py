@@ -76,7 +76,8 @@ def elapsed(times: np.ndarray, states: np.ndarray, origin: float | None, path: P
 
 def _roughness(times: np.ndarray, states: np.ndarray) -> float:
     """The size of the first samples' third divided differences, which wrong times inflate."""
-    times, states = times[:500], states[:500]
+    times = times[:500]
+    states = states[:500]
     values = states.reshape(len(times), -1)[:, :64].astype(np.float64)
     for order in (1, 2, 3):
         values = np.diff(values, axis=0) / (times[order:] - times[:-order])[:, None]
@@ -120,7 +121,8 @@ def _evened(times: np.ndarray, since: np.ndarray) -> np.ndarray:
 
 def on_disk(recordings: Iterable[Recording], size: int) -> list[Recording]:
     """Moves each one's values to a scratch file before the next is read. `size` is an estimate."""
-    moved, places = [], []
+    moved = []
+    places = []
     with spill.scratch_file(size) as file:
         for recording in recordings:
             moved.append(recording)
@@ -150,7 +152,8 @@ def assemble(recordings: list[Recording]) -> Trajectories:
     first = recordings[0]
     lengths = np.concatenate([recording.lengths for recording in recordings])
     longest = int(lengths.max())
-    size, even = len(lengths) * longest, bool((lengths == longest).all())
+    size = len(lengths) * longest
+    even = bool((lengths == longest).all())
     values = size * (first.states[0].size + first.controls[0].size + 1)
     check_size(first.path, values, streams=even and bool(first.periods))
 

@@ -83,7 +83,8 @@ def locate(name: Column, names: Sequence[str], path: Path, kind: str = "column")
 
 def distinct(names: Sequence[str], spell: Callable[[str], str] = str) -> list[str]:
     """The names as a format can `spell` them, numbered where they would then be the same."""
-    taken, result = {name for name in names if spell(name) == name}, []
+    taken = {name for name in names if spell(name) == name}
+    result = []
     for index, name in enumerate(names):
         new = stem = spell(name)
         if new != name or name in names[:index]:

@@ -58,7 +58,8 @@ class Selection(Recording):
         for name in ("lengths", "times", "states", "controls"):
             setattr(self, name, spill.joined([getattr(part, name) for part in parts], 0))
         if request.keep:  # otherwise their memory is freed
-            self._archive, self._parts = archive, parts
+            self._archive = archive
+            self._parts = parts
 
     def _check_lists(self, lists: dict[str, list[str]], time: str | None) -> None:
         counts = {name: len(members) for name, members in lists.items() if len(members) > 1}
@@ -131,11 +132,13 @@ class Columns(TableRecording):
     """Matrices and vectors side by side, as a table."""
 
     def __init__(self, archive: Archive, request: Request, chosen: dict[Column, Source]) -> None:
-        path, used = archive.path, list(dict.fromkeys(name for name, _ in chosen.values()))
+        path = archive.path
+        used = list(dict.fromkeys(name for name, _ in chosen.values()))
         short = archive.short(used)
         self._shapes = {name: archive.stored[name].shape for name in used}
         self._sources: dict[str, Source] = {}
-        columns, names = [], {}
+        columns = []
+        names = {}
         for name in used:
             values = np.atleast_1d(archive.real(name).squeeze())
             for position, column in enumerate(values.T) if values.ndim > 1 else [(None, values)]:
@@ -161,7 +164,8 @@ class Columns(TableRecording):
     def changed(
         self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        frame, arrays = self.filled(states, replace, extra), {}
+        frame = self.filled(states, replace, extra)
+        arrays = {}
         for name, shape in self._shapes.items():
             own = [label for label, source in self._sources.items() if source[0] == name]
             row = len(shape) == 2 and shape[0] == 1

@@ -1,6 +1,6 @@
 """A table with a column for each position, as a field."""
 
-import os
+import itertools
 import re
 
 import numpy as np
@@ -56,4 +56,5 @@ def _without_codes(table: Recording) -> np.ndarray:
 
 def _stem(columns: tuple[str, ...]) -> str:
     """What the names begin with, as T of T_10 and T_15."""
-    return re.sub(r"[\W\d_]+$", "", os.path.commonprefix(columns))
+    shared = itertools.takewhile(lambda letters: len({*letters}) == 1, zip(*columns, strict=False))
+    return re.sub(r"[\W\d_]+$", "", "".join(letters[0] for letters in shared))

@@ -24,7 +24,9 @@ PARTING = "name the column that parts them with --data.trajectory"
 
 class TableRecording(Recording):
     def __init__(self, table: Table, request: Request) -> None:
-        self.path, self._table, self._request = table.path, table, request
+        self.path = table.path
+        self._table = table
+        self._request = request
         self._time = None if request.time is None else table.position(request.time, request)
         self._run = self._run_position()
         columns, labels = self._find_channels()
@@ -88,7 +90,8 @@ class TableRecording(Recording):
 
     def _find_blocks(self) -> None:
         """A run starts where, after a heading or an empty line, the time is the first again."""
-        times, lines = self._clock.values, self._table.frame.index
+        times = self._clock.values
+        lines = self._table.frame.index
         if lines[-1] - lines[0] >= len(lines):
             again = (np.diff(lines) > 1) & (times[1:] == times[0]) & (times[:-1] > times[0])
             self._blocks = np.append(0, again.cumsum())
@@ -113,8 +116,10 @@ class TableRecording(Recording):
         return self._table.place(self._table.frame.index[row], position)
 
     def _collect(self) -> None:
-        times, runs = self._clock.values, self._runs()
-        values, count = self._values(), self._count
+        times = self._clock.values
+        runs = self._runs()
+        values = self._values()
+        count = self._count
         self._twins = np.zeros((2, 0), int)
         same = runs[1:] == runs[:-1]
         in_order = ((runs[1:] > runs[:-1]) | same & (times[1:] > times[:-1])).all()
@@ -123,11 +128,10 @@ class TableRecording(Recording):
             self.lengths = np.diff(np.flatnonzero(~same) + 1, prepend=0, append=len(times))
         else:
             parts = self._sorted(runs, values)
-            self._rows, self.lengths = (
-                np.concatenate(parts),
-                np.array([len(part) for part in parts]),
-            )
-            times, values = times[self._rows], values[self._rows]
+            self._rows = np.concatenate(parts)
+            self.lengths = np.array([len(part) for part in parts])
+            times = times[self._rows]
+            values = values[self._rows]
         origin = self._request.origin
         origin = None if origin is None else self._clock.instant(origin, "--data.origin")
         ends = self.lengths.cumsum()
@@ -136,11 +140,13 @@ class TableRecording(Recording):
             for start, end in zip(ends - self.lengths, ends, strict=True)
         ]
         self.times = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        self.states, self.controls = values[:, :count], values[:, count:]
+        self.states = values[:, :count]
+        self.controls = values[:, count:]
 
     def _sorted(self, runs: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
         """Each trajectory's usable rows, in order of time."""
-        times, blank = self._clock.values, np.isnan(values).all(1)
+        times = self._clock.values
+        blank = np.isnan(values).all(1)
         for lacking, position in ((np.isnan(times), self._time), (runs < 0, self._run)):
             if (lacking & ~blank).any():
                 raise InputError(
@@ -191,7 +197,8 @@ class TableRecording(Recording):
             column[originals[vacant]] = column[repeats[vacant]]
             clash = known & (column[repeats] != column[originals])
             if clash.any():
-                row, other = repeats[clash.argmax()], originals[clash.argmax()]
+                row = repeats[clash.argmax()]
+                other = originals[clash.argmax()]
                 time = self._table.frame.iloc[row, self._time or 0]
                 raise InputError(
                     f"{self._place(row)}: the time {time} is repeated from "
@@ -202,7 +209,8 @@ class TableRecording(Recording):
 
     def _trim(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
         """One trajectory's rows from its first state on, with gaps in its controls bridged."""
-        count, keep = self._count, self._request.keep
+        count = self._count
+        keep = self._request.keep
         seen = ~np.isnan(values[rows, :count]).all(1)
         if not seen.any():
             require(not keep, f"{self._place(rows[0])}: this trajectory has no state to start from")
@@ -227,8 +235,11 @@ class TableRecording(Recording):
 
     def _extend(self, horizon: float) -> None:
         """Add empty rows after each trajectory's last, at its latest step."""
-        frame, clock = self._table.frame, self._clock
-        added, times, blocks = [], [clock.values], [self._blocks]
+        frame = self._table.frame
+        clock = self._clock
+        added = []
+        times = [clock.values]
+        blocks = [self._blocks]
         for rows in np.split(self._rows, self.lengths.cumsum()[:-1]):
             ahead = times_ahead(clock.values[rows], horizon, self._request.dt, self.path)
             last = frame.iloc[rows[-1]]
@@ -258,7 +269,8 @@ class TableRecording(Recording):
     def filled(
         self, states: np.ndarray, replace: np.ndarray, extra: dict[str, np.ndarray]
     ) -> pd.DataFrame:
-        table, bands = self._table, {}
+        table = self._table
+        bands = {}
         frame = table.frame.reset_index(drop=True)
         for index, position in enumerate(self._channels[: self._count]):
             frame[position] = np.where(

@@ -129,7 +129,8 @@ def _blank(column: pd.Series) -> pd.Series:
 
 def _check_short_rows(table: Table, raw: bytes, request: Request) -> None:
     """Refuse a last line that was cut off, and rows in which spaces hide which cell is missing."""
-    frame, separator = table.frame, table.separator or ""
+    frame = table.frame
+    separator = table.separator or ""
     short = frame.index[_blank(frame.iloc[:, -1]) & ~_blank(frame[0])]
     if separator != layout.SPACES and len(short):
         short = short[short == frame.index[-1]]

@@ -94,7 +94,8 @@ def read_parquet(path: Path, request: Request) -> Table:
 
 def table_of(path: Path, frame: pd.DataFrame, request: Request) -> Table:
     """A named index comes first. One without a name is the last column, `index`."""
-    index, asked = frame.index, "index" in map(plain, request.numeric)
+    index = frame.index
+    asked = "index" in map(plain, request.numeric)
     if any(index.names):
         levels = [k for k, name in enumerate(index.names) if name not in frame.columns]
         frame = frame.reset_index(levels)

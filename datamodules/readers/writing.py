@@ -79,7 +79,8 @@ def _misleads(text: pd.Series, numbers: np.ndarray | None) -> bool:
 
 def _typed(frame: pd.DataFrame) -> pd.DataFrame:
     """With text columns as numbers where that loses nothing, for formats that have types."""
-    known, frame = frame.attrs.get("numbers", {}), frame.copy()
+    known = frame.attrs.get("numbers", {})
+    frame = frame.copy()
     frame.attrs = {}
     for position in range(frame.shape[1]):
         column = frame.iloc[:, position]
@@ -158,7 +159,8 @@ def _as_arrays(frame: pd.DataFrame, suffix: str) -> dict[str, np.ndarray]:
 
 def _as_table(arrays: dict[str, np.ndarray], path: Path) -> pd.DataFrame:
     """A matrix gives one column for each of its own."""
-    names, columns = [], []
+    names = []
+    columns = []
     for name, values in arrays.items():
         if values.size > 1:
             matrix = (values := values.squeeze()).ndim == 2

@@ -132,12 +132,12 @@ class Domain(NamedTuple):
         def scaled(counts: Sequence[int]) -> tuple[int, ...]:
             return tuple(math.ceil(k * s - 1e-6) for k, s in zip(counts, stretch, strict=True))
 
+        even = map(self._even, range(len(shape)), shape, periods)
         return self._replace(
             periods=tuple(periods),
             band=scaled(self.band),
             modes=scaled(self.modes),
-            points=points
-            or tuple(self._even(k, *own) for k, own in enumerate(zip(shape, periods))),
+            points=points or tuple(even),
         )
 
     def _even(self, index: int, count: int, period: float) -> tuple[float, ...]:

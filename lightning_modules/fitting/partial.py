@@ -33,8 +33,8 @@ SAMPLES = 2**18
 # A fit's own roll-outs: their grid points in all, and the samples that each is cut from.
 POINTS = 2**11
 SPAN = 1000
-# On a fine grid that is fewer samples: so many values, or the fewest that tell models apart.
-SPAN_VALUES = 2**20
+# From so many points on that is fewer samples, down to the fewest that tell models apart.
+FINE_GRID = 2**10
 SHORTEST_SPAN = 40
 # The samples that are compared in a validation roll-out, and in a window of shooting.
 VALIDATION_TIMES = 40
@@ -60,7 +60,9 @@ class FieldFit(Fit[Simulation[PartialFlow]]):
 
 
 def _span(data: Trajectories) -> int:
-    return min(SPAN, max(SHORTEST_SPAN, SPAN_VALUES // math.prod(data.grid)))
+    """A finer grid needs shorter steps too."""
+    share = min(1.0, FINE_GRID / math.prod(data.grid)) ** 1.5
+    return max(SHORTEST_SPAN, round(SPAN * share))
 
 
 def _thinned(data: Trajectories, first: int, most: int, domain: Domain) -> Trajectories:

@@ -73,11 +73,11 @@ class Discretised:
         self._system = model.system
         self._domain = domain
         self._measured = measured
-        self._mean = (..., *[0] * len(domain.axes))  # its place among Fourier modes
         self._conditions = [
             Condition(*wall[:3], wall.value, wall.transfer if wall.kind == "flux" else None)
             for wall in domain.walls
         ]
+        self._nudged = [*self._conditions]  # with a value for each member
         self.basis = self._basis(starts.device)
         self._control = self._placed(control)
         self.start = self.basis.started(starts)[None]
@@ -127,6 +127,7 @@ class Discretised:
         states = len(self._system.states)
         terms = model.terms
         lowest, highest = _slope_ranges(model, probe)
+        self.advection = 0.0  # the frequency of the shortest wave that the rest carries along
         self.linear = torch.zeros_like(self.start[0, 0])
         extra = torch.zeros_like(self.linear)
         for place, leaf in enumerate(self._system.inputs):
@@ -135,14 +136,18 @@ class Discretised:
             state, operator = field_of(leaf, states, len(self._domain.axes))
             if state >= states or (symbol := self.basis.symbol(state, operator)) is None:
                 continue
-            low, high = lowest[state][place], highest[state][place]
+            low = lowest[state][place]
+            high = highest[state][place]
             constant = terms.get(Term(state, leaf), 0.0)
             slope = (low + high) / 2 if sum(operator.orders) >= 2 or low == high else constant
             self.linear[state] += slope * symbol
+            if sum(operator.orders) == 1 and not operator.inverse:
+                speed = max(abs(low - slope), abs(high - slope))
+                self.advection += speed * float((symbol.abs() * self.basis.kept).max())
             removed = terms.pop(Term(state, leaf), 0.0) if self.basis.exact else 0.0
             extra[state] += (slope - removed) * symbol
         if self._domain.fixed_mean:
-            self.linear[self._mean] = 0
+            self._mean_of(self.linear).zero_()
         self._extra = extra if extra.any() else None
         if model.networks and isinstance(self.basis, FourierBasis):
             # A network knows nothing of the modes that the data leave alone, so none may grow.
@@ -150,8 +155,14 @@ class Discretised:
             self.linear -= self.linear.real.clamp(min=0) * unseen
         return model.with_terms({term: value for term, value in terms.items() if value})
 
+    def _mean_of(self, spectrum: Tensor) -> Tensor:
+        for _ in self._domain.axes:
+            spectrum = spectrum[..., 0]
+        return spectrum
+
     def _nudge(self, model: Model, probe: Tensor, duration: float) -> None:
         """Add the members. Each is pushed by the rates' slope in its parameter, along the first."""
+        assert model.system.domain is not None
         self._pushes = _parameter_slopes(model, probe.device)
         spread = model.system.scale[1]
         pushes = self._pushes(Evaluator(model, probe.device).leaves(probe))
@@ -162,14 +173,16 @@ class Discretised:
         places = np.flatnonzero(model.parameters.among_free(WALLS))
         numbers = np.flatnonzero(model.parameters[WALLS].free)
         for place, number in zip(places, numbers, strict=True):
-            index, name = model.system.domain.numbers[number]  # type: ignore[union-attr]
+            index, name = model.system.domain.numbers[number]
             wall = self._domain.walls[index]
             size = spread[wall.state] if name == "value" else 1.0
             length = 1.0 if wall.kind == "fixed" else self._domain.axis(wall.axis).length
             self.nudges[place] = NUDGE * size / length
             values = probe.new_full((members, *[1] * len(self._domain.axes)), getattr(wall, name))
             values[1 + place] += self.nudges[place]
-            self._conditions[index] = self._conditions[index]._replace(**{name: values})
+            own = self._nudged[index]
+            moved = own._replace(value=values) if name == "value" else own._replace(transfer=values)
+            self._nudged[index] = moved
         self._nudges = probe.new_tensor(self.nudges).view(-1, *[1] * (self.start.ndim - 1))
 
     def drive(self, times: Tensor) -> list[Drive]:
@@ -193,7 +206,7 @@ class Discretised:
 
     def at_walls(self, times: Tensor) -> list[list[Condition]]:
         """Only that part of the `drive`."""
-        conditions = [[*self._conditions] for _ in range(times.shape[1])]
+        conditions = [[*self._nudged] for _ in range(times.shape[1])]
         for wall, values in zip(self._domain.measured, self._measured(times), strict=True):
             assert isinstance(self.basis, WalledBasis)
             index = self._domain.walls.index(wall)
@@ -204,19 +217,13 @@ class Discretised:
 
     def _leaves(self, s: Tensor, drive: Drive, needed: dict[Expr, tuple[int, Operator]]) -> Leaves:
         conditions = drive.conditions
-        if len(s) < len(self.start):
-            conditions = [self._of_first_member(condition) for condition in conditions]
+        if len(s) < len(self.start):  # the first member alone, whose walls are not nudged
+            triples = zip(self._domain.walls, conditions, self._conditions, strict=True)
+            conditions = [now if wall.kind == "measured" else own for wall, now, own in triples]
         slopes = self.basis.slopes(s, conditions)
         leaves = {k: slopes(*field) for k, field in needed.items() if k not in drive.leaves}
         like = next(iter(leaves.values()))
         return leaves | {leaf: values.expand_as(like) for leaf, values in drive.leaves.items()}
-
-    def _of_first_member(self, condition: Condition) -> Condition:
-        def first(value: Tensor | float | None) -> Tensor | float | None:
-            nudged = isinstance(value, Tensor) and value.ndim > len(self._domain.axes)
-            return value[:1] if nudged else value  # type: ignore[index]
-
-        return Condition(*condition[:3], *map(first, condition[3:]))  # type: ignore[arg-type]
 
     def rest(self, s: Tensor, drive: Drive) -> Tensor:
         leaves = self._leaves(s, drive, self._needed)
@@ -232,7 +239,7 @@ class Discretised:
         if self._extra is not None:
             found.addcmul_(self._extra, s, value=-1)
         if self._domain.fixed_mean:
-            found[self._mean] = 0
+            self._mean_of(found).zero_()
         return found
 
     def sampled(self, s: Tensor, conditions: Sequence[Condition]) -> Tensor:

@@ -29,7 +29,8 @@ QUICK = (3e-6, 600, 2)
 NETWORK_TOLERANCE = 30
 # The local error that noise hides, as a share of it.
 BELOW_NOISE = 2e-3
-# A start with finer detail than the training data gets up to so many times their modes.
+# A start with finer detail than the training data gets up to so many times their modes, and a
+# quick flow so many times the steps.
 MOST_REFINED = 4
 
 
@@ -136,7 +137,10 @@ class PartialFlow:
         tol, total, each = STRICT if self.strict else QUICK
         tol *= NETWORK_TOLERANCE if model.networks else 1
         tol = max(tol, BELOW_NOISE * self.noise)
-        shortest = self._duration / max(total, each * times.shape[1])
+        steps = max(total, each * times.shape[1])
+        # A quick flow on a fine grid needs more, only to stay stable.
+        steps = min(max(steps, math.ceil(self._duration * pde.advection)), MOST_REFINED * steps)
+        shortest = self._duration / steps
         integrator = Integrator(pde.linear, pde.basis.kept, pde.rest, pde.drive)
         spread = times.new_tensor(model.system.spread)
         found = integrator.solve(pde.start, times, shortest, tol, spread)

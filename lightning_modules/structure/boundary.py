@@ -63,7 +63,7 @@ def _wish(text: str) -> Wish:
     kind = found["kind"].strip().lower()
     kind = SYNONYMS.get(kind, kind)
     try:
-        value, place = (found[name] and float(found[name]) for name in ("value", "place"))
+        value, place = (float(found[name]) if found[name] else None for name in ("value", "place"))
     except ValueError:
         raise error from None
     finite = math.isfinite((value or 0) + (place or 0))

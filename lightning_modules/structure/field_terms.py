@@ -110,19 +110,18 @@ def of_formulas(study: PartialStudy, model: Model) -> Iterator[Model]:
     space = sampling_of(study.domain, torch.device("cpu"))
     shape = (samples.groups, *study.observed().grid)
     plain = [term for term in study.library.candidates if degree(term) <= USUAL_DEGREE]
-    found: list[list[Sum]] = []
-    for rate in range(len(blank.system.states)):
-        pointwise = Regression.of_matching(blank, samples, rate)
 
-        def tested(values: np.ndarray) -> np.ndarray:
-            return space.tested(torch.from_numpy(values).view(-1, *shape)).flatten(1).numpy()
+    def tested(values: np.ndarray) -> np.ndarray:
+        return space.tested(torch.from_numpy(values).view(-1, *shape)).flatten(1).numpy()
 
-        target = tested(pointwise.target)[0]
-        weak = Regression(
-            pointwise.leaves, lambda v, weigh=pointwise.effect: tested(weigh(v)), target
-        )  # type: ignore[misc]
+    def sums_for(rate: int) -> list[Sum]:
+        leaves, weighted, rates = Regression.of_matching(blank, samples, rate)
+        target = tested(rates)[0]
+        weak = Regression(leaves, lambda values: tested(weighted(values)), target)
         forms = vocabulary(plain, variables, str(rate))
-        found.append(proposed_sums(forms, weak, PRICES[2], ROUNDING * float(target @ target)))
+        return proposed_sums(forms, weak, PRICES[2], ROUNDING * float(target @ target))
+
+    found = [*map(sums_for, range(len(blank.system.states)))]
     seen = set()
     for price in PRICES[:3]:
         sums = {rate: _cheapest(each, price) for rate, each in enumerate(found)}

@@ -68,8 +68,11 @@ def base_for_network(study: PartialStudy, model: Model) -> Model:
     """
     if study.trial(model).score.error <= MISFIT:
         return model
-    library, device, count = study.library, study.source.device, 40
-    terms, pointwise = library.candidates, sum(leaf.op != "slope" for leaf in library.arguments)
+    library = study.library
+    device = study.source.device
+    count = 40
+    terms = library.candidates
+    pointwise = sum(leaf.op != "slope" for leaf in library.arguments)
     centre, _, reach, _ = Scaling.of(library.probe[:, :pointwise])
     random = np.random.default_rng(0).standard_normal((pointwise + 1, count))
     matrix = random[:-1] / reach[:, None]
@@ -83,11 +86,9 @@ def base_for_network(study: PartialStudy, model: Model) -> Model:
         return torch.cat([smooth.movedim(-1, 0), monomials(inputs)])
 
     spatial = [any(node.op == "slope" for node in nodes([term])) for term in terms]
-    kept, (totals, rows), subsets = (
-        np.array([*[False] * count, *spatial, True]),
-        study.weak_form(values),
-        [],
-    )
+    kept = np.array([*[False] * count, *spatial, True])
+    (totals, rows) = study.weak_form(values)
+    subsets = []
     terms = tuple(term for term, keep in zip(terms, spatial, strict=True) if keep)
     for total in totals:
         across = total[~kept] / np.sqrt(total.diagonal()[~kept, None] + 1e-300)

@@ -31,6 +31,7 @@ STEADY = 0.5
 STILL = 1e-3
 # The first guess of a transfer, times the axis's length, is at least this.
 WEAKEST_TRANSFER = 0.01
+ITERATIONS = 6
 F = TypeVar("F", bound=Fit)
 
 
@@ -90,7 +91,7 @@ class _Search:
         gaps = [_gap_to(domain, axis, side, places[0])] if places else _gaps(domain, axis, side)
         if any(wish.kind == "measured" for wish in wishes):
             gaps = [0.0]
-        found = []
+        found: list[F] = []
         for gap in gaps:
             moved = _with(fit, *(wall._replace(gap=gap) for wall in walls))
             for wall, wish in zip(walls, wishes, strict=True):
@@ -113,8 +114,8 @@ class _Search:
         if wish.kind == "measured" or (wish.kind == "wall" and wish.place is None):
             yield fit
         if wish.value is not None:
-            outward = -1 if wish.kind == "flux" and not wall.side else 1
-            value = outward * wish.value + 0.0
+            inward = wish.kind == "flux" and not wall.side
+            value = 0.0 - wish.value if inward else wish.value
             yield _with(fit, wall._replace(kind=wish.kind, value=value, given=True))  # type: ignore[arg-type]
             return
         values, slopes = self._at(domain_in(fit.model), wall)
@@ -159,8 +160,8 @@ class _Search:
         model = _with(fit, wall).model
         if not wall.unknowns:
             return fit.of(model)
-        options = {"tolerance": self._price / 4, "floor": self._floor / 100}
-        found = fit.of(freed(model.held(), wall)).minimised(6, **options)
+        start = fit.of(freed(model.held(), wall))
+        found = start.minimised(ITERATIONS, tolerance=self._price / 4, floor=self._floor / 100)
         return fit.of(model.where(domain=settled(found.model).system.domain))
 
     def _at(self, domain: Domain, wall: Wall) -> tuple[np.ndarray, np.ndarray]:

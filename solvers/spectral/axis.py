@@ -1,4 +1,4 @@
-"""One axis of a grid with walls, as matrices: from its points to splines, and to a roll-out's nodes.
+"""One axis of a grid with walls, as matrices: from its points to splines and a roll-out's nodes.
 
 Between walls the data are read as splines, since a polynomial through even points swings at the
 ends. A roll-out holds a polynomial by its values at the Gauss-Lobatto nodes. A periodic axis of
@@ -81,7 +81,7 @@ def _series(axis: Axis, count: int, at: np.ndarray) -> np.ndarray:
 
 
 def fitted(axis: Axis, band: int, at: np.ndarray, order: int = 0) -> np.ndarray:
-    """From values at the points to a derivative, at these places, of their fit by `band` functions."""
+    """From values at the points to a derivative of their fit by `band` functions, `at` places."""
     return _functions(axis, band, at, order) @ _coefficients(axis, band)
 
 

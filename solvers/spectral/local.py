@@ -35,7 +35,8 @@ def mend_quiet_parts(
     doubtful = torch.nonzero((changes.amax(0) > RANGE * changes.amin(0)) | (not regular))
     if len(doubtful) == 0:
         return values, rates
-    values, rates = values.clone(), rates.clone()
+    values = values.clone()
+    rates = rates.clone()
     for batch in doubtful.split(max(1, BATCH_VALUES // (4 * len(y) * y.shape[2]))):
         records, channels = batch.T
         where = (slice(None), records, slice(None), channels)
@@ -65,12 +66,16 @@ def _local_rates(y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """
     index = torch.arange(len(y), device=y.device)
     first = (index - POINTS // 2).clamp(0, len(y) - POINTS)
-    divided, slope = y, torch.zeros_like(y)
-    worst, gain = torch.ones_like(t), torch.zeros_like(t)
-    product, derivative = torch.ones_like(t), torch.zeros_like(t)
+    divided = y
+    slope = torch.zeros_like(y)
+    worst = torch.ones_like(t)
+    gain = torch.zeros_like(t)
+    product = torch.ones_like(t)
+    derivative = torch.zeros_like(t)
     for k in range(1, POINTS + 1):
         span = t[k:] - t[:-k]
-        divided, worst = divided.diff(dim=0).div_(span), (worst[1:] + worst[:-1]).div_(span)
+        divided = divided.diff(dim=0).div_(span)
+        worst = (worst[1:] + worst[:-1]).div_(span)
         if k == 2:
             bends = divided.abs() > STRAIGHT * worst * y[1:-1].abs()
         if k < POINTS:

@@ -62,7 +62,9 @@ class PeriodicSampling:
 
     def cropped(self, fields: Tensor) -> Tensor:
         """Without a last point that is the first again."""
-        return fields[(..., *map(slice, self.grid.shape))]
+        for axis in self._repeated:
+            fields = fields.narrow(axis, 0, self.grid.shape[axis])
+        return fields
 
     def wrapped(self, fields: Tensor) -> Tensor:
         for axis in self._repeated:

@@ -64,7 +64,7 @@ def seam_of(lines: np.ndarray) -> float:
 
 
 def _roughness(field: np.ndarray, width: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """Mean squares of fourth differences between means of `width` points: over the seam, and not."""
+    """Mean squares of fourth differences, `width` points apart: over the seam, and elsewhere."""
     for _ in range(4):
         field = np.roll(field, -width, 0) - field
     squares = np.mean(field**2, 1)

@@ -48,7 +48,8 @@ class _Continuation:
     def __init__(self, length: int, like: Tensor) -> None:
         self.length = length
         x = torch.linspace(-1, 1, length, dtype=like.dtype, device=like.device)
-        values, slopes = [torch.ones_like(x), x], [torch.zeros_like(x), torch.ones_like(x)]
+        values = [torch.ones_like(x), x]
+        slopes = [torch.zeros_like(x), torch.ones_like(x)]
         for k in range(1, min(DEGREE, length - 1)):  # Legendre's recurrences
             slopes.append(slopes[-2] + (2 * k + 1) * values[-1])
             values.append(((2 * k + 1) * x * values[-1] - k * values[-2]) / (k + 1))
@@ -82,7 +83,8 @@ class _Continuation:
     def left_out_errors(self, spectrum: Tensor, cutoffs: Tensor) -> Tensor:
         """Mean squares (cutoffs, degrees, channels), from a spectrum (channels, columns, modes)."""
         basis, _, sound = self._bases(cutoffs)
-        basis, high = basis.mT.contiguous(), self.modes > cutoffs[:, None]
+        basis = basis.mT.contiguous()
+        high = self.modes > cutoffs[:, None]
         residual = torch.fft.irfft(spectrum * high[:, None, None], self.length)
         weights = residual.flatten(1, 2) @ basis.mT
         squares = []
@@ -175,7 +177,8 @@ class _Regression:
 
     def solve(self, cutoff: float, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
         """Values, slopes and the slopes' variance."""
-        kernel, power = self.kernel(cutoff), self.power(cutoff)
+        kernel = self.kernel(cutoff)
+        power = self.power(cutoff)
         kernel.diagonal(dim1=1, dim2=2).add_(ridge)
         cos, sin = self.basis.chunk(2, -1)
         omega = math.pi * self.modes.repeat(2)

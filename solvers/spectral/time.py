@@ -41,7 +41,8 @@ def time_derivative(
             noise is left out.
         continuation: False gives the plain real FFT, which assumes that y is periodic.
     """
-    y, t = torch.as_tensor(y), torch.as_tensor(t, dtype=torch.float64)
+    y = torch.as_tensor(y)
+    t = torch.as_tensor(t, dtype=torch.float64)
     if t.ndim != 1 or len(t) < 2 or y.shape[:1] != t.shape or not bool((t.diff() > 0).all()):
         raise ValueError("t must hold two or more increasing times, one for each row of y")
     even = torch.linspace(float(t[0]), float(t[-1]), len(t), dtype=t.dtype, device=t.device)
@@ -67,9 +68,11 @@ def smooth(
     A repeated time marks padding. No record crosses a sample that is marked in `kinks`, and the
     rate there is the one after it. Samples that no record covers are NaN, with no trust.
     """
-    values, rates = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
+    values = torch.full_like(y, math.nan)
+    rates = torch.full_like(y, math.nan)
     trust = y.new_zeros(*times.shape, 1, y.shape[-1])
-    summary, total = y.new_zeros(2, y.shape[-1]), 0
+    summary = y.new_zeros(2, y.shape[-1])
+    total = 0
     whole = scheme != "fourier" or cutoff is not None
     for (length, regular), records in _records(y, times, None if whole else kinks, whole).items():
         row, start, first, end = torch.tensor(records, device=y.device).T
@@ -134,7 +137,8 @@ def _regular(steps: np.ndarray) -> bool:
 def _fit(y: Tensor, t: Tensor, regular: bool, cutoff: int | None, scheme: Scheme) -> Fit:
     """Fit y (samples, records, points, channels) at t (samples, records)."""
     length, records, points, channels = y.shape
-    columns, trusted = y.flatten(1, 2), y.new_ones(length, records, 1, channels)
+    columns = y.flatten(1, 2)
+    trusted = y.new_ones(length, records, 1, channels)
     nothing = y.new_zeros(channels)
     if length == 2:  # all that two samples give is the slope at their midpoint
         slope = y.diff(dim=0) / t.diff(dim=0)[..., None, None]
