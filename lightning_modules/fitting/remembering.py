@@ -125,7 +125,7 @@ def _continued(model: Model, history: Trajectories, times: Tensor, strict: bool)
     strength = PULL * off[:, None, None] * steps.numpy()[:, None] ** -orders[:count]
     strength[:, :2] = 0  # the first step holds the origin's singularity, which no line follows
     channels = torch.cat([torch.from_numpy(strength), target], -1)
-    release = times[known - 1] + caputo.JUST * (times[known - 1] - times[known - 2])
+    release = times[known - 1] * (1 + caputo.JUST)
     found = outputs(
         _pulled(model),
         np.where(off[:, None], first, best),

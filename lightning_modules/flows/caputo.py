@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightning_modules.fields import kernel
 from lightning_modules.fields.evaluator import Evaluator
@@ -22,8 +21,9 @@ from solvers.fractional.problem import Guess, Problem, Solution
 from solvers.fractional.rate import Rate
 from solvers.fractional.refinement import solve_to_tolerance
 
-# A share of a step: where a node stands beside a control's jump.
-JUST = 1e-9
+# A node at a control's jump sees the old value, since it reads the control this share of its time
+# early. The next node, which sees the new one, is later by the second share.
+EARLY, JUST = 1e-14, 1e-10
 # A free run at many times is solved at this many, if that leaves this share of error at most.
 ANCHORS, SMOOTH = 10_000, 1e-6
 # From times (n,) to the inputs after the states, (n, trajectories, inputs).
@@ -40,7 +40,7 @@ def orders_of(model: Model) -> np.ndarray:
 def drive_of(control: Control, count: int, unit: float) -> Drive:
     def drive(t: Tensor) -> Tensor:
         times = (t * unit).expand(count, -1)
-        return torch.cat([control(times), times[..., None]], -1).transpose(0, 1)
+        return torch.cat([control(times * (1 - EARLY)), times[..., None]], -1).transpose(0, 1)
 
     return drive
 
@@ -117,8 +117,7 @@ def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, stri
     unit = model.system.time_unit
     scaled = times / unit
     jumps = control.jumps(times.expand(len(starts), -1)).any(0)
-    beside = ((scaled + side * JUST * pad(scaled.diff(), (1, 0)))[jumps] for side in (-1, 1))
-    mesh = torch.cat([scaled.new_zeros(1), scaled, *beside]).unique()
+    mesh = torch.cat([scaled.new_zeros(1), scaled, scaled[jumps] * (1 + JUST)]).unique()
     control = driving.with_delays(model, control)
     states = starts[:, None].repeat(1, len(times), 1)
     rows = torch.arange(len(starts))
@@ -133,8 +132,8 @@ def roll_out(model: Model, starts: Tensor, times: Tensor, control: Control, stri
             continue
         states[rows] = solution.states[torch.searchsorted(solution.mesh, scaled)].transpose(0, 1)
         break
-    inputs = drive_of(control, len(starts), 1.0)(times).transpose(0, 1)
-    return Evaluator(model).outputs(states, inputs)
+    times = times.expand(len(starts), -1)
+    return Evaluator(model).outputs(states, torch.cat([control(times), times[..., None]], -1))
 
 
 def _interpolated(

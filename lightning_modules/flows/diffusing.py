@@ -12,6 +12,7 @@ from torch import Tensor
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.system import ORDER, Model
 from lightning_modules.flows.base import Rows
+from lightning_modules.flows.caputo import EARLY
 from lightning_modules.flows.discretised import Discretised, Drive
 from lightning_modules.flows.fractional import FractionalFlow, training_mesh
 from lightning_modules.flows.partial import PartialFlow
@@ -70,7 +71,8 @@ class FractionalFieldFlow(FractionalFlow):
         if len(pde.nudges):
             orders[1:] += pde.nudges * model.parameters.among_free(ORDER)
         # A trajectory that has ended keeps its last controls and walls.
-        drives = pde.drive((self.mesh * self.unit).minimum(self.times[:, -1:]))
+        times = self.mesh * self.unit * (1 - EARLY)
+        drives = pde.drive(times.minimum(self.times[:, -1:]))
         path = zip(_marched(pde, self.mesh, orders, drives), drives, strict=False)
         found = [pde.sampled(s, drive.conditions).movedim(0, -1) for s, drive in path]
         found += [torch.full_like(found[0], math.nan)] * (len(drives) - len(found))

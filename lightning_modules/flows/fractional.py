@@ -25,8 +25,8 @@ from solvers import SolverError
 from solvers.controls import Control
 from solvers.fractional.mesh import graded, subdivide
 
-# The places of further nodes around a control's jump, as shares of the step before it.
-BESIDE = (-caputo.JUST, caputo.JUST, 1 / 64, 1 / 16, 1 / 4)
+# The places of further nodes after a control's jump, as shares of the step before it.
+BESIDE = (0, 1 / 64, 1 / 16, 1 / 4)
 # More of those than this, and than two for each sample, cost more than they gain.
 MOST_BESIDE = 16_000
 
@@ -39,11 +39,12 @@ def training_mesh(times: Tensor, control: Control, unit: float, rough: bool = Fa
         nodes = torch.cat([nodes[:2], nodes[evenly(len(nodes), most)], nodes[-1:]]).unique()
     jumps = control.jumps(times)
     steps = pad(times.diff(), (1, 0))[jumps] / unit
-    beside = times[jumps] / unit + steps * steps.new_tensor(BESIDE)[:, None]
+    at = times[jumps] / unit
+    beside = at * (1 + caputo.JUST) + steps * steps.new_tensor(BESIDE)[:, None]
     if len(beside.unique()) > max(MOST_BESIDE, most):
         beside = beside[:1]  # which still keeps the jump from being taken for a ramp
     mesh = graded(nodes, 1e-2, 2.0, steps=32) if rough else graded(nodes, 1e-4, 1.5, steps=100)
-    return torch.cat([mesh, beside[beside < nodes[-1]]]).unique()
+    return torch.cat([mesh, at, beside[beside < nodes[-1]]]).unique()
 
 
 def _shared(make: Callable[[Any], Any]) -> Any:

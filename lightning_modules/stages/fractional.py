@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fractional import FractionalStudy
-from lightning_modules.fitting.settling import FractionalFit, plain, refined, settled
+from lightning_modules.fitting.settling import FractionalFit, plain
 from lightning_modules.stages.base import REFIT, SolveStage, Stage, Standing
 from lightning_modules.stages.joint import joint_stage
 from lightning_modules.structure import diffusing
@@ -40,7 +40,7 @@ def contest_of(now: Standing) -> Contest:
 
     def held() -> Contest:
         model = now.best if now.best.system.orders else finished(study, started(study).model).model
-        return contest(study, refined(study, settled(study.simulation(model)), 2))
+        return contest(study, study.simulation(model))
 
     return study.remembered("contest", held)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.trajectories import evenly
 from lightning_modules.fields.expressions import ONE, ZERO, number, state
 from lightning_modules.fields.system import DIRECT, ORDER, Model, Term
 from lightning_modules.fitting.fit import Fit
@@ -30,6 +31,7 @@ from lightning_modules.fitting.settling import (
     plain,
     refined,
     roughly,
+    settled,
     solver_error,
     uncorrected,
 )
@@ -40,6 +42,8 @@ from lightning_modules.thresholds import SIMPLER, TINY, UNSEEN_WORTH
 
 # Hidden states for each measured one, and states in all.
 MOST_HIDDEN, MOST_STATES = 4, 12
+# A contest takes the trajectories that hold about this many values, or else this few.
+MOST_VALUES, FEWEST_RUNS = 2**13, 4
 # The deviations of χ² that a gain from further unknowns may reach by chance, in the best of many.
 CHANCE = 4
 
@@ -59,13 +63,16 @@ class Contest(NamedTuple):
 
 
 def contest(study: FractionalStudy, fit: FractionalFit) -> Contest:
-    """`fit` has been refined. No rival can be as simple as one that is exact."""
+    """No rival can be as simple as a model that is exact. Without any, nothing is decided."""
+    rows = evenly(len(fit.starts), max(FEWEST_RUNS, MOST_VALUES // fit.residual.truth[0].size))
+    part = Fit(fit.residual.take(rows.numpy()), fit.model, fit.starts[rows.numpy()])
+    fit = refined(study, settled(part), 2)
     misfit = 0.0 if is_white(fit) else plain(study, fit).mean * (1 - float(fit.noise.whiteness))
     rivals = [] if is_exact(fit) else [*_Ladder(study, fit, resting=True).rungs()]
     if not any(map(is_exact, [fit, *rivals])):
         rivals += _Ladder(study, fit, resting=False).rungs()
     if not rivals:
-        return Contest(None, math.inf, False, misfit)
+        return Contest(None, math.inf if is_exact(fit) else 0.0, False, misfit)
     outfitted = any(_gains(study, rival, fit) for rival in rivals)
     closest, (own, *others) = alike(study, fit, *rivals)
     # A prior holds a network's weights, so they are not charged for one by one.
@@ -122,9 +129,9 @@ class _Ladder:
     def rungs(self) -> Iterator[FractionalFit]:
         """The best of each size, for as long as a further state gains."""
         study = self._study
-        most = max(1, min(MOST_HIDDEN, MOST_STATES // self._count - 1))
+        most = min(MOST_HIDDEN, MOST_STATES // self._count - 1)
         fit: FractionalFit | None = None
-        for hidden in range(int(self._resting), most + 1):
+        for hidden in range(int(self._resting), most + 1) if most > 0 else ():
             spaced = 1 / relaxation_times(self._flow, 2 * hidden + 3)
             sets = {tuple(spaced[first::2][:hidden].tolist()): None for first in (1, 2, 3)}
             starts = [*map(self._regressed, sets)]
