@@ -68,11 +68,13 @@ def contest(study: FractionalStudy, fit: FractionalFit) -> Contest:
     part = Fit(fit.residual.take(rows.numpy()), fit.model, fit.starts[rows.numpy()])
     fit = refined(study, settled(part), 2)
     misfit = 0.0 if is_white(fit) else plain(study, fit).mean * (1 - float(fit.noise.whiteness))
-    rivals = [] if is_exact(fit) else [*_Ladder(study, fit, resting=True).rungs()]
-    if not any(map(is_exact, [fit, *rivals])):
+    if is_exact(fit) or (fit.model.networks and plain(study, fit).mean < TINY):
+        return Contest(None, math.inf, False, misfit)
+    rivals = [*_Ladder(study, fit, resting=True).rungs()]
+    if not any(map(is_exact, rivals)):
         rivals += _Ladder(study, fit, resting=False).rungs()
     if not rivals:
-        return Contest(None, math.inf if is_exact(fit) else 0.0, False, misfit)
+        return Contest(None, 0.0, False, misfit)
     outfitted = any(_gains(study, rival, fit) for rival in rivals)
     closest, (own, *others) = alike(study, fit, *rivals)
     # A prior holds a network's weights, so they are not charged for one by one.
