@@ -180,7 +180,10 @@ class FieldModel(Usable):
         facts = facts | {"notes": [*self._findings.notes, *facts.get("notes", [])]}
         found = assess(now.study, now.best, self.schedule.unfitted or now.best, facts)
         self.facts = facts | found.facts
-        self.structure = self.structure._replace(history=needed_history(now.study, now.best))
+        derivatives = any(name.endswith("'") for name in now.best.system.states)
+        self.structure = self.structure._replace(
+            hidden=self.structure.hidden * derivatives, history=needed_history(now.study, now.best)
+        )
         options = {"Model": type(self).__name__, "States": ", ".join(self.names.states)}
         options |= {"Field": self.hparams["field"], "Best stage": now.winner}
         validation = now.study.validation, now.study.validated(now.best)[1]

@@ -16,6 +16,8 @@ FEWEST_FOR_GROWTH, MOST_SAMPLES = 45, 2**14
 GROWTH_EARNS = 11
 # The share of the roughness that must remain with two more neighbours, for it to be noise.
 UNPREDICTABLE = 0.9
+# In deviations of the state. Noise below a model's misfit must not decide which samples count.
+LIKELY_MISFIT = 0.02
 # Where roughness is this share of the spread, large values are its doing and not its cause.
 MOSTLY_NOISE = 0.35
 # In units of the state's RMS. A lower floor would let the misfit at small values rule a fit.
@@ -80,12 +82,14 @@ def correlation(later: np.ndarray, earlier: np.ndarray, lags: int) -> np.ndarray
 class Growth(NamedTuple):
     """How noise grows with the signal: in proportion to (floor² + y²)^(power / 2).
 
-    Each is a tuple over the states. `unit` gives that a mean square of 1 over the training data.
+    Each is a tuple over the states. `unit` gives that a mean square of 1 over the training data,
+    and `share` is the noise's RMS there over the state's deviation.
     """
 
     floor: tuple[float, ...]
     power: tuple[float, ...]
     unit: tuple[float, ...]
+    share: tuple[float, ...]
 
     @classmethod
     def of(cls, data: Trajectories) -> "Growth | None":
@@ -103,6 +107,11 @@ class Growth(NamedTuple):
         sizes = np.hypot(self.floor, states) ** np.array(self.power) / self.unit
         return np.where(np.isfinite(states), sizes, 1.0)
 
+    def with_misfit(self, states: np.ndarray) -> np.ndarray:
+        """As `at`, for the noise together with the misfit that any model may have."""
+        noise = self.at(states) * self.share
+        return np.hypot(noise, LIKELY_MISFIT) / np.hypot(self.share, LIKELY_MISFIT)
+
 
 def levels(states: np.ndarray) -> np.ndarray:
     """Each sample's size, averaged with its neighbours' in (trajectories, samples, states).
@@ -117,9 +126,9 @@ def levels(states: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(neighbours), (sizes + 2 * neighbours) / 3, sizes)
 
 
-def _growth(series: Series) -> tuple[float, float, float]:
-    """The floor, the power and the unit that best give the roughness at each size of the state."""
-    even = (1.0, 0.0, 1.0)
+def _growth(series: Series) -> tuple[float, float, float, float]:
+    """The `Growth` of one state that best gives the roughness at each size of the state."""
+    even = (1.0, 0.0, 1.0, 0.0)
     if series.size < FEWEST_FOR_GROWTH:
         return even
     roughness = series.roughness()
@@ -148,4 +157,5 @@ def _growth(series: Series) -> tuple[float, float, float]:
     # The logarithm of a deviation from n such samples has a variance of about 2 / n.
     if (misfit(1, 0) - misfit(floor, power)) * len(usable) / 2 < GROWTH_EARNS:
         return even
-    return float(floor), power, math.sqrt((np.hypot(floor, sizes) ** (2 * power)).mean())
+    unit = math.sqrt((np.hypot(floor, sizes) ** (2 * power)).mean())
+    return float(floor), power, unit, float(np.sqrt(np.square(noise).mean()) / series.values.std())

@@ -134,7 +134,7 @@ class Study(ABC):
             return np.broadcast_to(np.square(spread).mean() ** -0.5, states.shape)
         if self.growth is None:
             return np.broadcast_to(1 / spread, states.shape)
-        return 1 / (spread * self.growth.at(levels(states)))
+        return 1 / (spread * self.growth.with_misfit(levels(states)))
 
     @property
     def growth(self) -> Growth | None:

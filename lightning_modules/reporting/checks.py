@@ -22,6 +22,8 @@ from lightning_modules.thresholds import FEWEST_TO_JUDGE
 
 # Samples that are simulated, in whole trajectories. A system with memory has a limit on those.
 MOST_SAMPLES, MOST_WITH_MEMORY = 2**22, 16
+# In fewer samples, the noise of one start would decide the error, so the next ones are tried too.
+FEW_SAMPLES, RESTARTS = 2**13, 4
 # A run that strays this many deviations from the data has blown up.
 BLOWN_UP = 100
 # The change of a start, in deviations, whose growth is followed.
@@ -112,7 +114,7 @@ def own_runs(study: Study, model: Model, history: int) -> Trajectories:
 def held_out_runs(study: Study, model: Model, history: int) -> Trajectories:
     """Whole trajectories, scored where the fit has not seen them.
 
-    Each is run twice: from the least `history`, as a test is, and from an ample one.
+    Each is run from the least `history`, as a test is, and from an ample one.
     """
     splits = study.source.splits
     held_out = splits.held_out
@@ -125,10 +127,13 @@ def held_out_runs(study: Study, model: Model, history: int) -> Trajectories:
         return _scored_at(data, scored, model) if scored.any() else study.validation
     data = study.observed(whole=True)
     data = _affordable(splits.validation, model) if held_out is None else data
-    contexts = [with_start(data, history).context, _informed(data, history).context]
-    contexts = contexts[:1] if contexts[0].equal(contexts[1]) else contexts
+    least = with_start(data, history).context.clamp(min=1)
+    ample = _informed(data, history).context.clamp(min=1)
+    contexts = [least] if least.equal(ample) else [least, ample]
+    if len(contexts) > 1 and data.times.numel() < FEW_SAMPLES and not model.system.orders:
+        contexts += [least + later for later in range(1, RESTARTS)]
     rows = torch.arange(len(data)).repeat(len(contexts))
-    runs = replace(data.take(rows), context=torch.cat(contexts).clamp(min=1))
+    runs = replace(data.take(rows), context=torch.cat(contexts))
     if held_out is None:
         return runs
     return _scored_at(runs, held_out[rows], model)

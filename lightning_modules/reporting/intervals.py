@@ -66,10 +66,11 @@ def _simulated(fit: Fit, classical: bool) -> tuple[Normal, np.ndarray, float, fl
     errors, slopes = residual.linearised(fit.model, fit.starts)
     count = len(fit.model.parameters.vector)
     normal = Normal.of(errors, slopes, slopes.shape[-1] - count)
-    # With the starts eliminated, and without the rows of their prior.
+    # With the starts eliminated. The last rows, if any, are those of their prior.
     table = np.concatenate([slopes[..., :count], errors[..., None]], -1)
     starts = np.count_nonzero(slopes[..., count:].any(1))  # written ones have no effect
     table -= slopes[..., count:] @ normal.local
+    prior = table[:, residual.seen[0].size :, :-1].reshape(-1, count)
     table = table[:, : residual.seen[0].size].reshape(*residual.seen.shape, -1)
     observed = residual.seen
     if observed.ndim > 3:  # each point of a field counts as a trajectory
@@ -82,7 +83,7 @@ def _simulated(fit: Fit, classical: bool) -> tuple[Normal, np.ndarray, float, fl
     variance = float(np.square(errors).sum() / spare)
     if classical:
         return normal, variance * normal.gram, variance, spare
-    meat = np.zeros((count, count))
+    meat = variance * prior.T @ prior
     freedom = []
     for state in range(errors.shape[-1]):
         seen = observed[..., state]

@@ -32,7 +32,7 @@ def unused_controls(model: Model, ranges: Sequence[Sequence[float]]) -> list[str
     swings = np.ptp(ranges, axis=0)
     notes = []
     for place, name in enumerate(system.controls):
-        if swings[place] == 0:
+        if swings[place] == 0 and not system.statements:
             notes.append(f"The control {name!r} never changes, so its effect is undetermined.")
         elif place not in used:
             notes.append(f"The control {name!r} is unused: the model does not depend on it.")

@@ -14,7 +14,7 @@ from datamodules.trajectories import Trajectories
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit
-from lightning_modules.fitting.noise import MOST_SAMPLES
+from lightning_modules.fitting.noise import LIKELY_MISFIT, MOST_SAMPLES
 from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.study import Structure, Study
 from lightning_modules.flows.driving import drive
@@ -69,7 +69,9 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     held = Runs.of(study, unfitted, checks.held_out_runs(study, unfitted, history), spread)
     notes = [*given.get("notes", [])]
     probed = study.validation if model.system.domain else own.data
-    horizon = checks.horizon(study, model, probed) if held.error() > GOOD / 3 else None
+    horizon = (
+        checks.horizon(study, model, probed) if max(held.error(), own.error()) > GOOD / 3 else None
+    )
     if horizon:
         held = Runs.of(study, unfitted, checks.within(study, model, horizon), spread)
         notes.append(
@@ -217,9 +219,9 @@ def _notes(
     if splits.validation is splits.train:
         notes.append("No data were held out, so the error is that on the training data.")
     if study.growth and study.options["loss"] == "squared":
-        grown = zip(model.system.measured, study.growth.power, strict=True)
-        names = ", ".join(repr(name) for name, power in grown if power)
-        notes.append(f"The noise of {names} grows with the signal, and was weighed for.")
+        grown = zip(model.system.measured, study.growth.share, strict=True)
+        if names := ", ".join(repr(name) for name, share in grown if share > LIKELY_MISFIT / 2):
+            notes.append(f"The noise of {names} grows with the signal, and was weighed for.")
     if linear < BETTER**3 * evidence.error and evidence.error > TINY:
         notes.append(f"A linear model predicts better, with an error of {linear:.2g}.")
     if model.networks and parameters:
