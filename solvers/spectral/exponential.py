@@ -5,6 +5,7 @@ The linear part is solved exactly, so its stiffness does not limit the step.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -16,6 +17,10 @@ from solvers.spectral.space import Grid, Operator
 CHECK_EVERY = 12
 # A trajectory with a local error above this share of its size, at the shortest step, has diverged.
 GARBAGE = 0.05
+# An error of so many tolerances has grown since the last check, as it does under unstable steps.
+# Those are taken again at half the length, a limit that then rises by this factor at each check.
+UNSTABLE = 1e3
+RECOVERY = 1.03
 Drive = TypeVar("Drive")
 
 
@@ -104,9 +109,12 @@ class Integrator(Generic[Drive]):
             s.addcmul_(last, at_c)
         return s
 
-    def _errors(self, s: Tensor, start: Tensor, step: Tensor, scale: Tensor) -> Tensor:
+    def _errors(
+        self, s: Tensor, start: Tensor, pace: Tensor, scale: Tensor, length: float
+    ) -> Tensor:
         """One step against two halves for each trajectory, in RMS over the state's size."""
         s = s[:1]
+        step = pace * length
         gap = self.advance(s, start, start + step, 1) - self.advance(s, start, start + step, 2)
         gap, size = (x[0].abs().square().flatten(2).sum(-1).sqrt() for x in (gap, s))
         return (gap / (scale + size)).amax(1).nan_to_num(math.inf, math.inf)
@@ -125,46 +133,72 @@ class Integrator(Generic[Drive]):
         """
         s = s * self._kept
         yield s
+        spans = times.diff().amax(0).tolist()
         step = shortest if scale is None else math.inf
-        since = CHECK_EVERY
-        for start, end in zip(times.T, times.T[1:], strict=False):
-            span = float((end - start).max())
-            most = max(1, math.ceil(span / shortest - 1e-9))
-            # A long interval is taken in parts, so that the checks go on inside it.
-            done = 0.0
-            while done < 1 and span > 0:
+        ceiling = math.inf
+        index = 0
+        done = 0.0  # the share of this interval. A long one is taken in parts, between checks.
+        checked = (s, index, done)
+        taken: list[float] = []  # the steps since then
+        unchecked: list[Tensor] = []
+        while index < len(spans):
+            start, end = times[:, index : index + 2].T
+            if (span := spans[index]) > 0:
+                most = max(1, math.ceil(span / shortest - 1e-9))
                 now = torch.lerp(start, end, done)
-                if scale is not None and since >= CHECK_EVERY:
-                    pace = (end - start) / span
-                    s, step = self._check(s, now, pace, min(step, span), span / most, tol, scale)
-                    since = 0
-                pieces = min(most, max(1, math.ceil((1 - done) * span / step - 1e-9)))
-                taken = pieces if scale is None else min(pieces, CHECK_EVERY)
-                done = 1.0 if taken == pieces else done + (1 - done) * taken / pieces
-                s = self.advance(s, now, torch.lerp(start, end, done), taken)
-                since += taken
-            yield s
+                if scale is not None and (step == math.inf or len(taken) >= CHECK_EVERY):
+                    alive = checked[0][0].flatten(1).isfinite().all(1)
+                    trial = partial(self._errors, s, now, (end - start) / span, scale)
+                    errors = trial(step := min(step, span))
+                    longest = max(taken, default=0.0)
+                    taken = []
+                    if longest > 1.01 * shortest and _worst(errors, alive) > UNSTABLE * tol:
+                        s, index, done = checked
+                        step = ceiling = longest / 2
+                        unchecked = []
+                        continue
+                    alive = s[0].flatten(1).isfinite().all(1)
+                    errors, step = _sized(trial, errors, alive, step, span / most, tol)
+                    lost = (errors > GARBAGE).view(-1, *[1] * self._linear.ndim)
+                    s = s.masked_fill(lost, math.nan)
+                    ceiling *= RECOVERY
+                    step = min(step, ceiling)
+                    checked = (s, index, done)
+                    yield from unchecked
+                    unchecked = []
+                left = (1 - done) * span
+                pieces = min(most, max(1, math.ceil(left / step - 1e-9)))
+                count = pieces if scale is None else min(pieces, CHECK_EVERY)
+                taken += [left / pieces] * count * (scale is not None)
+                done = 1.0 if count == pieces else done + (1 - done) * count / pieces
+                s = self.advance(s, now, torch.lerp(start, end, done), count)
+            if done == 1 or span <= 0:
+                index += 1
+                done = 0.0
+                if scale is None:
+                    yield s
+                else:
+                    unchecked.append(s)
+        yield from unchecked
 
-    def _check(
-        self,
-        s: Tensor,
-        now: Tensor,
-        pace: Tensor,
-        step: float,
-        shortest: float,
-        tol: float,
-        scale: Tensor,
-    ) -> tuple[Tensor, float]:
-        """The state, with NaN where no step can follow it, and a step that meets `tol`."""
-        while True:
-            errors = self._errors(s, now, pace * step, scale)
-            alive = s[0].flatten(1).isfinite().all(1)
-            worst = float((errors.clamp(max=1e3) * alive).max())
-            factor = min(2.0, max(0.2, 0.8 * (tol / max(worst, 1e-300)) ** 0.2))
-            if worst <= 3 * tol or step <= shortest * (1 + 1e-9):
-                lost = (errors > GARBAGE).view(-1, *[1] * self._linear.ndim)
-                settled = 0.75 < factor < 1.3  # a new length would need new weights
-                return s.masked_fill(lost, math.nan), step if settled else max(
-                    shortest, step * factor
-                )
-            step = max(shortest, step * factor)
+
+def _worst(errors: Tensor, alive: Tensor) -> float:
+    return float((errors.clamp(max=1e3) * alive).max())
+
+
+def _sized(
+    trial: Callable[[float], Tensor],
+    errors: Tensor,
+    alive: Tensor,
+    step: float,
+    shortest: float,
+    tol: float,
+) -> tuple[Tensor, float]:
+    """From a step and its `errors`, to those of one that meets `tol`, and the next step."""
+    while True:
+        worst = _worst(errors, alive)
+        factor = min(2.0, max(0.2, 0.8 * (tol / max(worst, 1e-300)) ** 0.2))
+        if worst <= 3 * tol or step <= shortest * (1 + 1e-9):
+            settled = 0.75 < factor < 1.3  # a new length would need new weights
+            return errors, step if settled else max(shortest, step * factor)
+        errors = trial(step := max(shortest, step * factor))

@@ -61,3 +61,20 @@ def test_the_integrator_follows_a_soliton_at_fourth_order():
 
 def test_the_integrator_finds_its_own_step():
     assert soliton_error(1e-4, tol=1e-8, scale=torch.tensor([0.1])) < 1e-6
+
+
+def test_steps_that_turn_unstable_between_two_checks_are_taken_again():
+    """A smooth wave is carried ever faster, and only rounding is in the modes that would grow."""
+    grid = Grid((256,), (2 * math.pi,))
+    (x,) = grid.coordinates()
+    integrator = Integrator(
+        0 * grid.symbol(1)[None],
+        grid.within([120]),
+        lambda s, speed: grid.transform(-speed * Derivatives(grid, s)(1)),
+        lambda t: t.T,
+    )
+    times = torch.linspace(0, 4, 41, dtype=torch.float64)[None]
+    start = grid.transform(x.sin())[None, None, None]
+    found = integrator.solve(start, times, 1e-3, 1e-7, torch.ones(1))
+    for time, spectrum in zip(times[0], found, strict=True):
+        assert (grid.invert(spectrum) - (x - time**2 / 2).sin()).abs().max() < 2e-3
