@@ -132,14 +132,10 @@ class NeuralFDE(FieldModel):
     def conclude(self, now: Standing) -> tuple[dict[str, Any], dict[str, Any]]:
         model, study = now.best, now.study
         found: list[Interval] | None = None
-        if not model.system.orders:
-            found = [Interval(1.0, 1.0, [])]
-        elif self.hparams["interval"] and model.system.domain:
-            found = [field_interval(study, model)]
-        elif self.hparams["interval"]:
-            found = intervals(study, model)
-        contest = contest_of(now) if self.hparams["finish"] else None
         system = model.system
+        if self.hparams["interval"] and system.orders:
+            found = [field_interval(study, model)] if system.domain else intervals(study, model)
+        contest = contest_of(now) if self.hparams["finish"] and system.orders else None
         has_free_form = not (system.controls or system.domain or system.statements)
         lone_curve = len(study.observed(whole=True)) == 1 and has_free_form
         facts = memory.facts(model, found, contest, lone_curve)

@@ -7,12 +7,10 @@ from lightning_modules.fields.expressions import parameter
 from lightning_modules.fields.system import ORDER, Model
 from lightning_modules.fitting.fractional import HIGHEST_ORDER, LOWEST_ORDER, has_slopes
 from lightning_modules.reporting.order_interval import RESOLUTION, Interval
-from lightning_modules.structure.rivals import Contest
+from lightning_modules.structure.rivals import DECISIVE, Contest
 
 # An interval wider than this says that the data do not determine the order.
 UNDETERMINED = 0.1
-# Twice the logarithm of odds of 20 to 1. A smaller lead decides nothing.
-DECISIVE = 6.0
 # A model that leaves this share of the variance unexplained, beyond noise, proves nothing. A
 # network and a field have no ordinary rivals of their own kind, so they must leave less.
 MOST_MISFIT, MOST_UNRIVALLED = 1e-2, 1e-4
@@ -35,8 +33,8 @@ def verdict(model: Model, found: Sequence[Interval] | None, contest: Contest | N
 
     `contest` is that of the best fractional model, which need not be the one that is delivered.
     """
-    if not model.system.orders:
-        return False if contest and contest.lead < -DECISIVE else None
+    if not model.system.orders or (contest and contest.rival):
+        return False
     whole = (
         all(each.low <= 1 <= each.high for each in found) if found else set(orders(model)) == {1}
     )
@@ -47,8 +45,6 @@ def verdict(model: Model, found: Sequence[Interval] | None, contest: Contest | N
         return False if narrow and not mimic else None
     if contest is None or max(orders(model)) >= HIGHEST_ORDER:
         return None
-    if contest.rival is not None and contest.lead < -DECISIVE:
-        return False
     unrivalled = model.networks or model.system.domain
     adequate = contest.misfit <= (MOST_UNRIVALLED if unrivalled else MOST_MISFIT)
     return (contest.lead > DECISIVE and adequate and not contest.outfitted) or None

@@ -124,7 +124,8 @@ class _Profile:
     def interval(self, index: int) -> Interval:
         curve = [(float(self._centre.model.parameters[ORDER].values[index]), 0.0)]
         block = self._given.parameters[ORDER]
-        estimate, *ends = (float(part[index]) for part in (block.values, block.low, block.high))
+        estimate = float(block.values[index])
+        ends = (LOWEST_ORDER, float(block.high[index]))
         low, high = (self._beyond(self._edge(index, end, curve), end, curve) for end in ends)
         low = max(ends[0], min(low, estimate - RESOLUTION))
         return Interval(low, min(ends[1], max(high, estimate + RESOLUTION)), curve)

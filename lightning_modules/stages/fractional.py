@@ -30,19 +30,11 @@ def _solving(name: str, fitted: Callable[[Any, Model], FractionalFit], **rules: 
 
 
 def contest_of(now: Standing) -> Contest:
-    """Of the best fractional model with its ordinary rivals, on the training data.
-
-    A fit that is resumed after a rival has won must find that model again.
-    """
+    """Of the best model, which is a fractional one, with its ordinary rivals in training."""
     study = now.study
     if now.best.system.domain:  # whose only rival is the same equation at α = 1
         return Contest(None, math.inf, False, now.best_score.error * (1 - now.best_score.whiteness))
-
-    def held() -> Contest:
-        model = now.best if now.best.system.orders else finished(study, started(study).model).model
-        return contest(study, study.simulation(model))
-
-    return study.remembered("contest", held)
+    return study.remembered("contest", lambda: contest(study, study.simulation(now.best)))
 
 
 def field_stages() -> list[Stage]:
@@ -60,7 +52,8 @@ def fractional_stages(study: FractionalStudy) -> list[Stage]:
         return room and now.best_score.error > NETWORK_FLOOR
 
     def rival_wins(now: Standing) -> bool:
-        return options["ordinary"] and study.has_terms and contest_of(now).rival is not None
+        allowed = options["ordinary"] and study.has_terms and bool(now.best.system.orders)
+        return allowed and contest_of(now).rival is not None
 
     def rival(now: Standing) -> tuple[Model, float]:
         return contest_of(now).rival or now.best, math.nan

@@ -46,11 +46,13 @@ MOST_HIDDEN, MOST_STATES = 4, 12
 MOST_VALUES, FEWEST_RUNS = 2**13, 4
 # The deviations of χ² that a gain from further unknowns may reach by chance, in the best of many.
 CHANCE = 4
+# Twice the logarithm of odds of 20 to 1. A smaller lead decides nothing.
+DECISIVE = 6.0
 
 
 class Contest(NamedTuple):
     """Attributes:
-    rival: The ordinary model to deliver instead, if the judge prefers one.
+    rival: The ordinary model to deliver instead, if the judge clearly prefers one.
     lead: Of the fractional model over the best rival, as twice the logarithm of the odds.
     outfitted: Some rival fits more closely than its further parameters can account for.
     misfit: The part of the fractional model's error that is not noise, over the variance.
@@ -80,7 +82,7 @@ def contest(study: FractionalStudy, fit: FractionalFit) -> Contest:
     # A prior holds a network's weights, so they are not charged for one by one.
     bar = criterion(own, closest, networks=False)
     leads = [closest.noise.effective * (criterion(other, closest) - bar) for other in others]
-    winners = [rivals[k] for k in np.argsort(leads) if leads[k] < 0]
+    winners = [rivals[k] for k in np.argsort(leads) if leads[k] < -DECISIVE]
     return Contest(_confirmed(study, winners, fit.model), min(leads), outfitted, misfit)
 
 
