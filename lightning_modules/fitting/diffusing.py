@@ -15,6 +15,7 @@ from lightning_modules.fitting.partial import PartialStudy
 from lightning_modules.fitting.settling import FractionalFit
 from lightning_modules.fitting.simulation import Simulation
 from lightning_modules.flows.diffusing import FractionalFieldFlow
+from lightning_modules.flows.fractional import FractionalFlow
 
 # In a fit's own roll-outs: the grid points of all trajectories, and the snapshots of each.
 POINTS, SNAPSHOTS = 2**12, 200
@@ -69,7 +70,7 @@ class FractionalFieldStudy(PartialStudy):
         assert domain is not None
         data = self.thinned(whole)
         record = _few(self.record(whole))
-        flow = FractionalFieldFlow.over(record, data.times, model.system.time_unit)
+        flow: FractionalFlow = FractionalFieldFlow.over(record, data.times, model.system.time_unit)
         truth = np.where(domain.inside(data.states.shape[2:]), data.states, math.nan)
         truth[:, 0] = math.nan
         residual = Simulation(flow, truth, self.weights(model, truth), data.states[:, 0].numpy())

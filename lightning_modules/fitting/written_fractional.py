@@ -18,7 +18,7 @@ from lightning_modules.fitting.written import WrittenStudy
 FIRST_ORDER, SHORTEST = 0.75, 24
 
 
-class WrittenFractional(WrittenStudy, FractionalStudy):
+class WrittenFractional(WrittenStudy, FractionalStudy):  # type: ignore[misc]
     rounds = 5
 
     @property

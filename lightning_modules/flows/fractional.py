@@ -225,5 +225,7 @@ def _free_orders(model: Model) -> dict[int, int]:
     orders = model.system.orders
     orders *= len(model.system.states) if len(orders) == 1 else 1
     leaves = (parameter(ORDER, k) for k in np.flatnonzero(model.parameters[ORDER].free).tolist())
-    places = dict(zip(leaves, np.flatnonzero(model.parameters.among_free(ORDER)), strict=True))
+    places = dict(
+        zip(leaves, np.flatnonzero(model.parameters.among_free(ORDER)).tolist(), strict=True)
+    )
     return {state: places[order] for state, order in enumerate(orders) if order in places}

@@ -86,8 +86,8 @@ def test_one_noisy_curve_does_not_determine_the_order(fit, capsys):
 
 
 def test_the_published_recipe_moves_the_order_from_099_towards_the_truth(fit):
-    options = ("--config", "paper/fde", "--data.alpha", 0.5, "--model.steps", 60)
-    run = fit("--config", "fde/sd", *options)
+    options = ("--config", "paper/fde", "--data.alpha", 0.5)
+    run = fit("--config", "fde/rc", *options)
     assert [name for name, *_ in run.stages()] == ["joint"]
     assert 0.5 < float(load(run.checkpoint).alpha) < 0.989
 
