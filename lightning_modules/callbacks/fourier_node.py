@@ -88,7 +88,7 @@ def adam_objective(now: Standing, generator: torch.Generator, graphed: bool) -> 
 
 
 def _batch_loss(study: OrdinaryStudy, model: Model, graphed: bool) -> tuple[Callable, int, int]:
-    """From some groups of samples and the weights to the loss; the groups in all, and in a batch."""
+    """From groups of samples and the weights to the loss; the groups in all, and in a batch."""
     samples, (network,) = study.samples(), model.system.networks
     inputs, device = samples.inputs, samples.inputs.device
     centre, reach, gain = map(inputs.new_tensor, (network.centre, network.reach, network.gain))

@@ -15,7 +15,7 @@ SECOND = parameter(INSIDE, 1)
 DIP = 0.05
 # From this share of its top down, a variable is so near zero that a step may take it across.
 NEAR_ZERO = 0.01
-# Over less than this many radians a sine is as good as a line, and over more it is as good as noise.
+# Over fewer radians than the first a sine is as good as a line, and past the second as noise.
 LEAST_SWING = 0.3
 MOST_SWING = 1e3
 # The most periods of a forcing in time that are looked for.

@@ -1,4 +1,4 @@
-"""The residual of Fourier matching: rates against estimated time derivatives, with no simulation."""
+"""The residual of Fourier matching: rates against estimated derivatives, with no simulation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ ROUNDED = 1e-7
 
 
 def extents(study: OrdinaryStudy) -> dict[Expr, Extent]:
-    """Of each state and control: the smoothed values, and the measured ones a forecast starts at."""
+    """Of each state and control. A forecast starts at a measured value, so those count too."""
 
     def measure() -> dict[Expr, Extent]:
         probe = study.library.probe.numpy()
@@ -89,7 +89,7 @@ def _constant_sums(study: OrdinaryStudy) -> np.ndarray:
     moves = _complete(np.diff(states, axis=1))
     if len(moves) < 3 * count:
         return np.zeros((0, count))
-    # If a sum is constant, two samples differ as much when they are far apart as when they are near.
+    # If a sum is constant, samples that are far apart differ no more than neighbours do.
     seen = np.isfinite(states[..., :1]).sum(1, keepdims=True)
     away = _complete((states - np.nanmean(states, 1, keepdims=True)) / (1 - 1 / seen + 1e-9) ** 0.5)
     options = itertools.product(WEIGHTS, repeat=count) if count <= MOST_SUMMED else [[1] * count]

@@ -15,7 +15,7 @@ from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.matching import Samples
 from lightning_modules.fitting.simulation import Simulation
 
-# An interval is cut in pieces, at most so many, over which states move by this share of their spread.
+# An interval is cut in up to so many pieces, in which states move by this share of their spread.
 MOST_PIECES = 4
 STRIDE = 0.3
 

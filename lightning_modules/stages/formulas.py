@@ -15,18 +15,16 @@ from lightning_modules.structure.contest import (
     exact,
     is_noise,
 )
-from lightning_modules.structure.formulas import SEARCH_SAMPLES, best_formula
+from lightning_modules.structure.formulas import MOST_RATES, SEARCH_SAMPLES, best_formula, is_long
 from lightning_modules.structure.sharing import leaks
 from lightning_modules.structure.shooting import leaves_misfit, window_lengths
 from lightning_modules.structure.terms import by_matching
 
 # The search is for equations that a person would read.
 MOST_STATES = 24
-# A rate with more terms than this is more likely an approximation than a law.
-MANY_TERMS = 6
 # A polynomial with an error below this is the truth, and no series.
 SOLVED = 1e-15
-# Forecasts from noisy starts can make a right equation's held-out error this many times a wrong one's.
+# From noisy starts, a right equation's held-out error can be this many times a wrong one's.
 CHANCE = 4.0
 
 
@@ -52,7 +50,8 @@ def _in_doubt(now: Standing) -> bool:
 
 def replacing_stages(study: OrdinaryStudy) -> list[Stage]:
     def wanted(now: Standing) -> bool:
-        return _on_library(now) and bool(now.best.networks)
+        few = study.library.open.sum() <= MOST_RATES
+        return bool(few and now.best.networks) and _on_library(now)
 
     return _stages(study, "formulas for the network", wanted)
 
@@ -66,6 +65,10 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
 
     def solve(now: Standing) -> tuple[Model, float]:
         fit = best_formula(now.study, now.best if _on_library(now) else by_matching(now.study))
+        # An approximation is a network's job, unless it is shorter than what it would replace.
+        shorter = judge.cost(fit.model) < judge.cost(now.best) and not now.best.networks
+        if is_long(fit.model) and not (shorter or exact(fit)):
+            return now.best, fit.mean
         new = now.study.trial(fit.model)
         # Errors that are noise leave the held-out data little to say, but for their own chance.
         sure = is_noise(fit) or exact(fit)
@@ -88,7 +91,7 @@ def _on_library(now: Standing) -> bool:
 def _may_be_series(model: Model, constant: bool) -> bool:
     """Whether a rate has many terms, or some that differ only in the power of one variable.
 
-    It takes three if the zeroth power, the `constant`, counts, and else two, as noise leaves of one.
+    It takes three if the zeroth power, the `constant`, counts. Noise leaves only two others.
     """
     terms = [(rate, operands(expr, "mul")) for rate, expr in model.system.terms]
     variables = {factor for _, factors in terms for factor in factors}
@@ -97,5 +100,4 @@ def _may_be_series(model: Model, constant: bool) -> bool:
         for rate, factors in terms
         for variable in (variables if constant else set(factors))
     )
-    longest = max(Counter(rate for rate, _ in terms).values(), default=0)
-    return max(powers.values(), default=0) >= 2 + constant or longest > MANY_TERMS
+    return max(powers.values(), default=0) >= 2 + constant or is_long(model)

@@ -46,7 +46,7 @@ def _shares_left(samples: Samples) -> np.ndarray:
 
 
 def _swinging(study: OrdinaryStudy, least: float, tails: float = 0.0) -> list[int]:
-    """The states that wrap, or that span more than so many radians without these shares of samples."""
+    """The states that wrap, or that span more than so many radians without their `tails`."""
     phases = [*map(study.phase, range(len(study.observed().names.states)))]
     swings = np.ptp(np.quantile(study.library.values(phases).numpy(), [tails, 1 - tails], 0), 0)
     wrapped = [wrap[0] for wrap in study.structure.wraps]

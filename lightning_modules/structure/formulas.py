@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from lightning_modules.fitting.plausibility import extents, strays
 from lightning_modules.fitting.regression import Regression, Response
 from lightning_modules.structure.contest import (
     EXACTLY,
+    FIRST_STEPS,
     MORE_STEPS,
     SERIES_PRICE,
     Contest,
@@ -43,14 +45,17 @@ SHORTEST = 4
 PAIR = 2
 # A rate's shapes are of this many variables at most, so that the search grows as the states do.
 MOST_VARIABLES = 4
-# Regressions that a whole search may solve, beyond two for each rate.
-SPARE_REGRESSIONS = 12
+# The most rates that are searched, and the most regressions after the opening one of each.
+MOST_RATES = 6
+MOST_REGRESSIONS = 14
 # The most times that each rate is asked in one length of window.
 ROUNDS = 3
 # Of a regression's best sums, so many are simulated, if they are within so many units of cost.
 TRIED = 4
 WITHIN = 2.0
 FINALISTS = 6
+# More terms than this make a rate long. One that holds a function counts as one and a half.
+MANY_TERMS = 7
 # Noise gives about the same mean square in any window, and no more than this many times as much.
 GROWS = 1.5
 # The cost of a model that strays all of the time: enough to decide between those that fit alike.
@@ -62,12 +67,14 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
     search = _Search(study, start)
     rungs = _climb(study, search)
     length = max(rungs)
-    if not (is_noise(rungs[length].best) or exact(rungs[length].best)):
+    if not (is_noise(rungs[length].best) or rungs[length].best.mean < TINY**2):
         # A misfit gives the judge no measure of noise, so the held-out data choose.
         trials = {each: study.trial(rungs[each].best.model) for each in rungs}
         for shorter in sorted(rungs, reverse=True)[1:]:
             length = shorter if judge.confirms(trials[shorter], trials[length]) else length
     contest = rungs[length]
+    if is_long(contest.best.model):
+        return contest.best
     if is_noise(contest.best) and not exact(contest.best):
         contest = contest.moved(contest.best)
         search.improve(contest, ROUNDS)
@@ -76,10 +83,17 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
         contest = contest.moved(more, FINALISTS)
         if not start.networks:
             contest.invite(start)
-    if not exact(contest.best):  # monomials that were too faint, or too quick, for a regression
-        floor = TINY * contest.best.count * (not is_noise(contest.best))
-        contest.enter(reselected(contest.best, study.library, MORE_STEPS, floor))
+    if is_noise(contest.best) and contest.best.mean > TINY and search.few_rates:
+        # Monomials may have been too faint, or too quick, for a regression.
+        contest.enter(reselected(contest.best, study.library, FIRST_STEPS, 0.0))
     return _most_plausible(study, contest)
+
+
+def is_long(model: Model) -> bool:
+    """Whether some rate has so many terms or functions that it approximates, and states no law."""
+    terms = Counter(term.rate for term in model.system.terms)
+    shaped = Counter(term.rate for term in model.system.terms if judge.functions_in(term.expr))
+    return any(terms[rate] + shaped[rate] / 2 > MANY_TERMS for rate in terms)
 
 
 def _climb(study: OrdinaryStudy, search: "_Search") -> dict[int, Contest]:
@@ -88,7 +102,7 @@ def _climb(study: OrdinaryStudy, search: "_Search") -> dict[int, Contest]:
     if not (study.structure.noisy or study.structure.hidden):
         lengths = [SHORTEST, *lengths]
     contest = search.opening(lengths[0])
-    if lengths[0] == SHORTEST and contest.best.mean > HOPELESS / 10:
+    if lengths[0] == SHORTEST and contest.best.mean > HOPELESS / 10 and search.few_rates:
         coarse = search.from_sample_to_sample()
         contest.invite(coarse.best.model)
         if contest.best.mean > HOPELESS:
@@ -105,7 +119,8 @@ def _climb(study: OrdinaryStudy, search: "_Search") -> dict[int, Contest]:
             if following or not is_noise(before):
                 search.improve(contest, ROUNDS if length in (lengths[0], lengths[-1]) else 1)
             longer = longer if contest.best is before else None
-        if exact(contest.best) or not following:
+        hopeless = length > SHORTEST and is_long(contest.best.model) and not is_noise(contest.best)
+        if exact(contest.best) or hopeless or not following:
             break
         longer = longer or search.lengthened(contest, following)
         if not longer.follows(contest):
@@ -127,8 +142,13 @@ class _Search:
         self._study = study
         self._start = start
         self._rates: list[int] = np.flatnonzero(study.library.open).tolist()
+        self.few_rates = len(self._rates) <= MOST_RATES
+        if not self.few_rates:  # those that the start matches worst
+            misfit = study.samples().draw(MATCHED_ROWS).misfit(start).square().mean(0).cpu().numpy()
+            self._rates.sort(key=lambda k: -misfit[k] / study.library.rate_scale[k] ** 2)
+            self._rates = self._rates[: MOST_RATES // 2]
         self._forms = {rate: self._vocabulary(rate) for rate in self._rates}
-        self._allowance = 2 * len(self._rates) + SPARE_REGRESSIONS
+        self._allowance = MOST_REGRESSIONS
 
     def _vocabulary(self, rate: int) -> list[Form]:
         """Of the rate's own state, and the variables that matter most to it so far."""
@@ -174,7 +194,8 @@ class _Search:
             contest.enter(fit)
         for factor in (4, 1, 0.25):
             sums = {rate: _cheapest(each, factor * price) for rate, each in found.items()}
-            contest.enter(fit.of(with_sums(study.library.blank, sums)))
+            others = study.library.blank if self.few_rates else self._start
+            contest.enter(fit.of(with_sums(others, sums)))
         for rate, each in found.items():
             self._try(contest, rate, each, price)
         return contest
@@ -214,6 +235,8 @@ class _Search:
                 price = price_of(fit)
                 self._try(contest, rate, self._sums(rate, regression, price, fit.model), price)
             asked[rate] = fit.model.system.terms
+            if is_long(fit.model) and contest.best.loss > fit.loss / 2:  # a series, and no law
+                self._allowance = max(0, self._allowance - ROUNDS)
 
     def _in_doubt(self, fit: Fit, rate: int) -> bool:
         """Among many states, only the rates of those that are missed by more than noise are."""

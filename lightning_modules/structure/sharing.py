@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lightning_modules.fields.expressions import Expr, nodes, parameter, substituted
+from lightning_modules.fields.expressions import ONE, Expr, nodes, parameter, substituted
 from lightning_modules.fields.reactions import Reaction, all_reactions, with_reactions
 from lightning_modules.fields.shapes import INSIDE
 from lightning_modules.fields.system import Model
@@ -17,7 +17,7 @@ from lightning_modules.structure.contest import Contest, fitted
 # Numbers that differ by more than this share are not tried as one.
 ALIKE = 0.3
 # The most changes that are simulated.
-MOST_TRIED = 40
+MOST_TRIED = 20
 # Keeping a sum constant may raise the loss this many times, since a misfit need not keep it.
 CONSERVING = 2.0
 
@@ -94,7 +94,7 @@ def _changes(model: Model, count: int) -> Iterator[tuple[tuple, Sequence[Reactio
     for i, j in itertools.combinations(range(len(reactions)), 2):
         first = reactions[i]
         second = reactions[j]
-        if shapes[i] != shapes[j] or first.shares == second.shares:
+        if shapes[i] != shapes[j] or first.expr == ONE or first.shares == second.shares:
             continue
         others = [each for k, each in enumerate(reactions) if k not in (i, j)]
         name = (first.expr, second.expr, *first.shares, -1, *second.shares)

@@ -26,8 +26,8 @@ NEARLY_ALL = 0.03
 BEYOND = 2
 # The most terms in a polynomial that the search begins from, and the most that it climbs to.
 LARGEST_SEED = 21
-MOST_TERMS = 9
-# Steps of variable projection, and the longest one and that of its differences, as shares of a span.
+MOST_TERMS = 7
+# Steps of variable projection, the longest one, and that of a difference, as shares of a span.
 STEPS = 10
 LONGEST_STEP = 0.15
 NUDGE = 1e-7
@@ -191,7 +191,7 @@ class _Search:
                 self._settle(grown(k))
 
     def _gains(self, basis: np.ndarray, left: np.ndarray) -> np.ndarray:
-        """What each point of the grids would take off the loss, with a constant between it and the next."""
+        """What a term would take off the loss, at each point of its grid or on to the next."""
         both = (np.vstack([basis.T, left]) @ self._table.T).T
         along = both[:, :-1]
         pull = both[:, -1]
@@ -264,7 +264,7 @@ class _Search:
 
 
 def _triangle(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R of the scaled columns and the target, with a ridge that keeps it regular; and the scales."""
+    """R of the scaled columns and the target, kept regular by a ridge; and the scales."""
     count, rows = columns.shape
     norms = np.sqrt(np.einsum("ij,ij->i", columns, columns)) + 1e-300
     table = np.zeros((count + 1, rows + count + 1))
