@@ -34,7 +34,8 @@ class SubsetSearch:
         self._usable = diagonal > 0
         self._norms = np.sqrt(np.where(self._usable, diagonal, 1))
         self._gram = total[:-1, :-1] / self._norms / self._norms[:, None]
-        self._moment, self._total = total[:-1, -1] / self._norms, float(total[-1, -1])
+        self._moment = total[:-1, -1] / self._norms
+        self._total = float(total[-1, -1])
         # Rounding can leave the matrix indefinite. This on the diagonal makes every set solvable.
         self._jitter = 2e-15 - 2 * min(0.0, np.linalg.eigvalsh(self._gram).min(initial=0))
 

@@ -34,15 +34,14 @@ from solvers.ode import refine
 
 def with_network(now: Standing) -> Model:
     """The best model so far, and a network of the size of what that leaves."""
-    study, model = now.study, now.best
+    study = now.study
+    model = now.best
     if model.networks:
         return model
     if isinstance(study, PartialStudy) and study.has_terms:
         model = base_for_network(study, model)
-    left, scale = (
-        study.samples().misfit(model).square().mean(0).sqrt().cpu().numpy(),
-        study.library.rate_scale,
-    )
+    left = study.samples().misfit(model).square().mean(0).sqrt().cpu().numpy()
+    scale = study.library.rate_scale
     return study.with_network(model, left * (left / scale > 1e-6 * (left / scale).max()))
 
 
@@ -56,17 +55,17 @@ def least_squares(
 ) -> tuple[Model, float]:
     """`found` is what the search for a structure has already made of the observed samples."""
     study = now.study
-    model, samples = (
-        found if found and not study.fill else by_matching(study, whole),
-        study.samples(whole),
-    )
+    model = found if found and not study.fill else by_matching(study, whole)
+    samples = study.samples(whole)
     return model, Matching.fit(model, samples.draw(2**13), study.library.rate_scale).mean
 
 
 def adam_objective(now: Standing, generator: torch.Generator, graphed: bool) -> Objective:
     """On random batches, for the network alone. No step waits for the device."""
-    study, model = now.study, now.model
-    (network,), key = model.system.networks, (model.system.networks, model.terms, study.fill)
+    study = now.study
+    model = now.model
+    (network,) = model.system.networks
+    key = (model.system.networks, model.terms, study.fill)
     if study.memo.get("batches", [None])[0] != key:  # so that a CUDA graph is captured once
         study.memo["batches"] = key, *_batch_loss(study, model, graphed and network.built_in)
     _, loss, groups, count = study.memo["batches"]
@@ -89,18 +88,19 @@ def adam_objective(now: Standing, generator: torch.Generator, graphed: bool) -> 
 
 def _batch_loss(study: OrdinaryStudy, model: Model, graphed: bool) -> tuple[Callable, int, int]:
     """From groups of samples and the weights to the loss; the groups in all, and in a batch."""
-    samples, (network,) = study.samples(), model.system.networks
-    inputs, device = samples.inputs, samples.inputs.device
+    samples = study.samples()
+    (network,) = model.system.networks
+    inputs = samples.inputs
+    device = samples.inputs.device
     centre, reach, gain = map(inputs.new_tensor, (network.centre, network.reach, network.gain))
     without = model.where(networks=(network._replace(gain=(0.0,) * len(gain)),))
     given = torch.cat([Evaluator(without, device).rates(part) for part in inputs.split(2**14)])
-    left, weights = (samples.rates - given) / gain.where(gain > 0, 1), samples.weights * (gain > 0)
+    left = (samples.rates - given) / gain.where(gain > 0, 1)
+    weights = samples.weights * (gain > 0)
     arguments = features(model, model.arguments(network.name), device)(inputs).T
     columns = ((arguments - centre) / reach, samples.project(left) * weights, weights)
-    table, sizes = (
-        torch.cat(columns, 1).unflatten(0, (-1, samples.group)),
-        [c.shape[1] for c in columns],
-    )
+    table = torch.cat(columns, 1).unflatten(0, (-1, samples.group))
+    sizes = [c.shape[1] for c in columns]
 
     def loss(rows: Tensor, vector: Tensor) -> Tensor:
         x, target, weight = table.index_select(0, rows).flatten(0, 1).split(sizes, 1)
@@ -125,7 +125,8 @@ def _batch_loss(study: OrdinaryStudy, model: Model, graphed: bool) -> tuple[Call
 
 def second_order(now: Standing, iterations: int = 12, whole: bool = False) -> tuple[Model, float]:
     """On a fresh draw of 8000 residuals."""
-    study, rows = now.study, 8000 // len(now.model.system.states)
+    study = now.study
+    rows = 8000 // len(now.model.system.states)
     fit = Matching.fit(
         now.model, study.samples(whole).draw(rows, now.epoch), study.library.rate_scale
     )
@@ -142,8 +143,10 @@ class Augmentation(Callback):
     """
 
     def __init__(self, schedule: Schedule, most: int) -> None:
-        self.schedule, self.most = schedule, most
-        self.doublings, self._rounds = 0, 0
+        self.schedule = schedule
+        self.most = most
+        self.doublings = 0
+        self._rounds = 0
         self.teacher: Model | None = None
         self._before: tuple[int, Model | None, float] | None = None
 
@@ -164,17 +167,21 @@ class Augmentation(Callback):
             or self._rounds == self.most
         )
         if done or not promising or not gains_from_midpoints(study, error):
-            self._before, self._rounds = None, 0
+            self._before = None
+            self._rounds = 0
             schedule.advance()
             return
         # Steps 5 and 6: predict the midpoints, and set N to 2N − 1. K rises with it.
-        self._before, self._rounds = (self.doublings, self.teacher, error), self._rounds + 1
+        self._before = (self.doublings, self.teacher, error)
+        self._rounds = self._rounds + 1
         self._use(min(self.most, self.doublings + 1), schedule.model)
         # Return to step 2.
         schedule.repeat(f" (N = {schedule.now.study.targets().samples})")
 
     def _use(self, doublings: int, teacher: Model | None) -> None:
-        self.doublings, self.teacher, study = doublings, teacher, self.schedule.now.study
+        self.doublings = doublings
+        self.teacher = teacher
+        study = self.schedule.now.study
         fill = teacher and partial(with_midpoints, teacher, doublings)
         self.schedule.now = self.schedule.now._replace(
             study=replace(study, fill=fill, doublings=doublings)
@@ -188,7 +195,8 @@ class Augmentation(Callback):
         return {"now": (self.doublings, to_plain(self.teacher), self._rounds), "before": before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        (self.doublings, teacher, self._rounds), before = state_dict["now"], state_dict["before"]
+        (self.doublings, teacher, self._rounds) = state_dict["now"]
+        before = state_dict["before"]
         self.teacher = teacher and from_plain(teacher)
         self._before = before and (before[0], before[1] and from_plain(before[1]), before[2])
 
@@ -208,13 +216,13 @@ def with_midpoints(teacher: Model, doublings: int, data: Trajectories) -> Trajec
     Each interval is solved from its first sample, and the miss at its second is spread along it,
     so every new sample rests on both neighbours. The observed samples stay as they are.
     """
-    device, data, pieces = data.times.device, data.to(torch.device("cpu")), 2**doublings
+    device = data.times.device
+    data = data.to(torch.device("cpu"))
+    pieces = 2**doublings
     count, samples = data.times.shape
     times, _ = refine(data.times, torch.full((samples - 1,), pieces))
-    owner, intervals = (
-        torch.arange(count).repeat_interleave(samples - 1),
-        times.unfold(1, pieces + 1, pieces).flatten(0, 1),
-    )
+    owner = torch.arange(count).repeat_interleave(samples - 1)
+    intervals = times.unfold(1, pieces + 1, pieces).flatten(0, 1)
     first, second = (part.flatten(0, 1) for part in (data.states[:, :-1], data.states[:, 1:]))
     paths = first[:, None].repeat_interleave(pieces + 1, 1)
     known = torch.nonzero(first.flatten(1).isfinite().all(1))[:, 0]

@@ -117,7 +117,8 @@ class Library:
 
     def units(self, model: Model) -> np.ndarray:
         """For each free parameter, a change that moves its rate by about the rate's own size."""
-        terms, units = model.system.terms, np.ones(len(model.parameters.vector))
+        terms = model.system.terms
+        units = np.ones(len(model.parameters.vector))
         sizes = self.values([term.expr for term in terms]).square().mean(0).sqrt().numpy()
         own = self.rate_scale[[term.rate for term in terms]] / np.where(sizes > 0, sizes, 1)
         units[model.parameters.among_free(TERMS)] = own[model.parameters[TERMS].free]

@@ -125,7 +125,8 @@ def confirms(new: Trial, old: Trial, leeway: float = 1.0) -> bool:
     worse, and so may an equal one as far as noise blurs the comparison. `leeway` is for a model
     whose worth these data cannot see.
     """
-    extra, white = cost(new.model) - cost(old.model), min(1.0, old.score.whiteness)
+    extra = cost(new.model) - cost(old.model)
+    white = min(1.0, old.score.whiteness)
     if extra > 0:
         bar = 1 - RICHER * max(0.1, 1 - white)
     else:

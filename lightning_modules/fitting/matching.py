@@ -97,7 +97,8 @@ def features(
 
 def by_rate(total: Tensor, rates: int) -> np.ndarray:
     """From the Gram matrix of some terms and then all rates, to one for each rate."""
-    count, table = len(total) - rates, total.cpu().numpy()
+    count = len(total) - rates
+    table = total.cpu().numpy()
     return np.stack([table[np.ix_(*[[*range(count), count + k]] * 2)] for k in range(rates)])
 
 

@@ -14,7 +14,8 @@ from lightning_modules.structure.terms import reselected
 # Samples in a window, in successive epochs: short windows forgive a poor start.
 WINDOWS = (12, 48, 160, 640)
 # The most samples in a fit, and the most multiplications in its Gram matrix.
-MOST_SAMPLES, MOST_PRODUCTS = 2**17, 4e9
+MOST_SAMPLES = 2**17
+MOST_PRODUCTS = 4e9
 # Maximising the evidence gives a network's weights about this prior precision in noise.
 PRIOR = 2.0
 
@@ -25,7 +26,8 @@ def window_lengths(study: OrdinaryStudy, network: bool = False) -> list[int]:
     A short one would be absorbed by hidden starts, and would teach a network the noise.
     """
     skip = study.structure.hidden or (network and study.structure.noisy)
-    lengths, longest = WINDOWS[1:] if skip else WINDOWS, int(study.observed().lengths.max())
+    lengths = WINDOWS[1:] if skip else WINDOWS
+    longest = int(study.observed().lengths.max())
     return [*lengths[: 1 + sum(length < longest for length in lengths[:-1])]]
 
 

@@ -28,11 +28,10 @@ class Choices:
     def __init__(
         self, total: np.ndarray, terms: Sequence[Expr], most: int, start: Sequence[int] = ()
     ) -> None:
-        search, self.degrees = SubsetSearch(total), np.array([degree(term) for term in terms], int)
-        self._costs, self._floor = (
-            np.array([*map(judge.term_cost, terms)]),
-            ROUNDING * total[-1, -1],
-        )
+        search = SubsetSearch(total)
+        self.degrees = np.array([degree(term) for term in terms], int)
+        self._costs = np.array([*map(judge.term_cost, terms)])
+        self._floor = ROUNDING * total[-1, -1]
         self.found: list[Subset] = []
         tiers = {*self.degrees.clip(1, USUAL_DEGREE), self.degrees.max(initial=1)}
         for highest in sorted(tiers) if len(start) <= MOST_ADDED else ():
@@ -63,7 +62,8 @@ def with_subsets(library: Library, terms: Sequence[Expr], subsets: Sequence[Subs
 
 def linear_by_matching(study: OrdinaryStudy, whole: bool = False) -> Model:
     """With every term up to the first degree that is more than rounding."""
-    library, subsets = study.library, []
+    library = study.library
+    subsets = []
     terms = [term for term in library.candidates if degree(term) <= 1]
     for total in study.regression(terms, whole)[0][library.open]:
         norms = np.sqrt(total.diagonal() + 1e-300)
@@ -78,7 +78,8 @@ def by_matching(study: OrdinaryStudy, whole: bool = False) -> Model:
     """The sparsest polynomial that matches the derivatives and rolls out about as well as any."""
     if study.options["field"] == "linear":
         return linear_by_matching(study, whole)
-    library, enough = study.library, study.options["threshold"]
+    library = study.library
+    enough = study.options["threshold"]
 
     def proposals() -> list[Model]:
         totals, rows = study.regression(library.candidates, whole)
@@ -114,7 +115,8 @@ def reselected(
     for _ in range(5):
         if not math.isfinite(fit.loss):
             break
-        price, propose = judge.price(fit), _proposer(fit, library, floor)
+        price = judge.price(fit)
+        propose = _proposer(fit, library, floor)
         for caution in (1, 4):  # where a change fails, a smaller one may still be sound
             if (other := propose(caution * price)) is None:
                 return fit
@@ -129,10 +131,12 @@ def reselected(
 
 def _proposer(fit: Fit[R], library: Library, floor: float) -> Callable[[float], Fit[R] | None]:
     """From a price to the best set of terms under the linearised problem, if that is a change."""
-    own, offered = fit.model.terms, library.terms()
+    own = fit.model.terms
+    offered = library.terms()
     terms = dict.fromkeys(offered if len(offered) <= MOST_CANDIDATES else (), 0.0) | own
     wide = fit.model.with_terms(terms)
-    normal, (vector, low, high, *_) = fit.of(wide).normal(), unknowns(wide)
+    normal = fit.of(wide).normal()
+    (vector, low, high, *_) = unknowns(wide)
     if not (terms and np.isfinite(normal.total).all()):
         return lambda price: None
     # With every coefficient at zero, the residuals are the target of a linear regression.
@@ -141,14 +145,13 @@ def _proposer(fit: Fit[R], library: Library, floor: float) -> Callable[[float], 
     shift[:, -1] = np.append(vector * mine, -1)
     total = shift.T @ normal.total @ shift
     # The other parameters stay in whatever the terms, so they are eliminated.
-    others, kept = (
-        np.flatnonzero(~mine & (vector > low) & (vector < high)),
-        [*np.flatnonzero(mine), -1],
-    )
+    others = np.flatnonzero(~mine & (vector > low) & (vector < high))
+    kept = [*np.flatnonzero(mine), -1]
     norms = np.sqrt(total.diagonal()[others] + 1e-300)[:, None]
     inverse = np.linalg.pinv(total[np.ix_(others, others)] / norms / norms.T, hermitian=True)
     follow = inverse @ (total[np.ix_(others, kept)] / norms) / norms
-    reduced, listed = total[np.ix_(kept, kept)] - total[np.ix_(kept, others)] @ follow, [*terms]
+    reduced = total[np.ix_(kept, kept)] - total[np.ix_(kept, others)] @ follow
+    listed = [*terms]
     start = [k for k, term in enumerate(listed) if term in own]
     choices = Choices(reduced, [term.expr for term in listed], fit.count // 4, start)
 
@@ -156,9 +159,11 @@ def _proposer(fit: Fit[R], library: Library, floor: float) -> Callable[[float], 
         best = choices.simplest(price, floor + 1e-14 * reduced[-1, -1])
         if [*best.columns] == start:
             return None
-        values, step = np.zeros(len(listed)), np.zeros_like(vector)
+        values = np.zeros(len(listed))
+        step = np.zeros_like(vector)
         values[[*best.columns]] = best.coefficients
-        step[mine], step[others] = values - vector[mine], follow @ np.append(-values, 1)
+        step[mine] = values - vector[mine]
+        step[others] = follow @ np.append(-values, 1)
         moved = wide.with_vector((vector + step).clip(low, high))
         model = without_unused(moved.with_terms({listed[k]: values[k] for k in best.columns}))
         return replace(fit, model=model, starts=fit.starts - normal.local @ np.append(step, 1))
