@@ -35,7 +35,8 @@ def rmse(predicted: np.ndarray, test: Run, history: int) -> float:
 
 def by_arx(plant: Plant) -> list[float]:
     """A test record with another step is interpolated to the one of training."""
-    train, errors = plant.train, []
+    train = plant.train
+    errors = []
     models = [arx.tuned(column, train.u) for column in train.y.T]
     for test in plant.tests:
         step = np.median(np.diff(train.t))

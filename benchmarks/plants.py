@@ -71,7 +71,8 @@ def random_plant(seed: int, count: int = 1000) -> Plant:
     Its controls saturate, its sensor is curved, or its output is fed back through a square.
     """
     random = np.random.default_rng(seed)
-    order, inputs = random.integers(1, 7), random.choice([1, 1, 2])
+    order = random.integers(1, 7)
+    inputs = random.choice([1, 1, 2])
     pace = np.exp(random.uniform(np.log(2), np.log(15)))
     poles: list[complex] = []
     while len(poles) < order:
@@ -87,8 +88,10 @@ def random_plant(seed: int, count: int = 1000) -> Plant:
         filters.append(signal.cont2discrete(system, 1 / FINER))
     lags = random.integers(0, 20 * FINER, inputs) * (random.random(inputs) < 0.7)
     kind = random.choice(["steps", "smooth", "white"])
-    bend, strength = random.choice(["input", "output", "feedback"]), random.uniform(0.05, 0.2)
-    noise, memory = np.exp(random.uniform(np.log(0.01), np.log(0.1))), random.choice([0, 0, 0.7])
+    bend = random.choice(["input", "output", "feedback"])
+    strength = random.uniform(0.05, 0.2)
+    noise = np.exp(random.uniform(np.log(0.01), np.log(0.1)))
+    memory = random.choice([0, 0, 0.7])
     total = 2 * count + 300
     u = np.column_stack([_excitation(kind, total, pace, random) for _ in range(inputs)])
     late = np.column_stack([np.roll(column, lag) for column, lag in zip(u.T, lags, strict=True)])
@@ -128,7 +131,8 @@ def friction(count: int = 25_000) -> Plant:
         force = signal.sosfilt(filters, random.standard_normal(count * FINER))
         force *= size / force.std()
         x = v = 0.0
-        step, positions = 1e-3 / FINER, []
+        step = 1e-3 / FINER
+        positions = []
         between = (force + np.roll(force, -1)) / 2
         for push in (between / MASS["mass"] + MASS["bias"]).tolist():
             positions.append(x)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import signal
 
-ORDERS, LAGS, HELD_OUT = (1, 2, 3, 4, 5, 6, 8, 10, 15, 20), range(24), 0.2
+ORDERS = (1, 2, 3, 4, 5, 6, 8, 10, 15, 20)
+LAGS = range(24)
+HELD_OUT = 0.2
 
 
 class Arx(NamedTuple):
@@ -51,7 +53,8 @@ def tuned(y: np.ndarray, u: np.ndarray) -> Arx:
         model = _fitted(y[first:cut], u[first:cut], *choice)
         return np.nan_to_num(np.square(free_run(model, y[:cut], u) - y[cut:]).mean(), nan=np.inf)
 
-    order, lags = 1, (0,) * u.shape[1]
+    order = 1
+    lags = (0,) * u.shape[1]
     for j in range(u.shape[1]):
         varied = [(*lags[:j], lag, *lags[j + 1 :]) for lag in LAGS]
         order, lags = min(itertools.product(ORDERS, varied), key=error)

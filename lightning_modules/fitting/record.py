@@ -24,14 +24,19 @@ from lightning_modules.thresholds import SIMPLER
 from solvers.controls import from_samples
 
 # The samples that candidates are compared on, those in a window, and the most in a final fit.
-SEARCHED, LONGEST, MOST_SAMPLES = 2**12, 2**11, 2**17
+SEARCHED = 2**12
+LONGEST = 2**11
+MOST_SAMPLES = 2**17
 # Thinning leaves this many samples in all and in a trajectory. A line through the neighbours of
 # each may miss it by this share of the spread.
-FEWEST_THINNED, SHORTEST_THINNED, BEND = 2**10, 2**7, 0.02
+FEWEST_THINNED = 2**10
+SHORTEST_THINNED = 2**7
+BEND = 0.02
 # A control is a dose if it is zero in all but this share of the rows, and in no two in a row.
 DOSED = 0.25
 # A fit ends after so many steps, or when one gains less than this share of the loss.
-STEPS, SETTLED = 15, 1e-3
+STEPS = 15
+SETTLED = 1e-3
 # No combination of the states is taken to be known better than this share of their spread.
 NARROWEST = 1e-2
 
@@ -80,7 +85,8 @@ class Record:
     @cached_property
     def windows(self) -> Trajectories:
         """Without controls, they end where validation does: chaos allows no longer ones."""
-        data, stride = self.study.observed(self.whole, saturated=True), self.stride
+        data = self.study.observed(self.whole, saturated=True)
+        stride = self.stride
         length = LONGEST if data.names.controls else max(2, self.study.structure.window // stride)
         if self.wide:
             length *= stride

@@ -46,7 +46,8 @@ def _linear_part(model: Model) -> Model | None:
     There is none where the rates are nonlinear in any other way.
     """
     system = model.system
-    count, controls = len(system.states), range(len(system.controls))
+    count = len(system.states)
+    controls = range(len(system.controls))
     changes = {
         part: ZERO for part in system.parts if part.op == "item" and len(part.args[0].args) == 1
     }
@@ -80,7 +81,8 @@ def lines(model: Model) -> list[str]:
     found = [f"Dead time: {', '.join(waits)}."] if 0 < len(waits) <= MOST else []
     if (linear := _linear_part(model)) is None:
         return found
-    count, point = len(system.states), np.zeros((1, len(linear.system.inputs)))
+    count = len(system.states)
+    point = np.zeros((1, len(linear.system.inputs)))
     rates, outputs = (kernel.jacobians(linear, point, part)[1][0] for part in ("rates", "outputs"))
     if not np.isfinite(rates).all():
         return found
@@ -100,7 +102,8 @@ def _modes(poles: np.ndarray) -> list[str]:
         size = abs(pole)
         if pole.imag:
             damping = -pole.real / size + 0.0
-            kind, text = "Resonances", f"{size / (2 * math.pi):.4g} with damping {damping:.3g}"
+            kind = "Resonances"
+            text = f"{size / (2 * math.pi):.4g} with damping {damping:.3g}"
         elif pole:
             kind = "Time constants" if pole.real < 0 else "Times to grow by the factor e"
             text = f"{1 / size:.4g}"

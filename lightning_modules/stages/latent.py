@@ -33,7 +33,8 @@ class Proposer(NamedTuple):
 
 
 def _linear_wanted(now: Standing) -> bool:
-    study, error = now.study, now.best_score.error
+    study = now.study
+    error = now.best_score.error
     if error <= TINY or not (now.winner in _NAMES or leaves_misfit(study, now.best)):
         return False
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
@@ -47,7 +48,8 @@ def _nonlinear_wanted(now: Standing) -> bool:
     """Where all that matters is measured, the library's terms and network do this job."""
     if not _linear_wanted(now) or now.best_score.whiteness > 1:
         return False
-    study, linear = now.study, latent.linear(now.study)
+    study = now.study
+    linear = latent.linear(now.study)
     if is_noise(linear.fit):
         return False
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:

@@ -33,7 +33,11 @@ from lightning_modules.fields.parameters import Block, Parameters
 from lightning_modules.fields.system import DIRECT, TERMS, Delay, Model, System, Term
 from lightning_modules.fitting.record import Record
 
-POLE, GAIN, LEVEL, LAGS, DOSES = "pole", "gain", "level", "lags", "doses"
+POLE = "pole"
+GAIN = "gain"
+LEVEL = "level"
+LAGS = "lags"
+DOSES = "doses"
 # The fastest pole, in radians for each sample. A faster one shows only as a delay.
 FASTEST = 4.0
 
@@ -166,7 +170,8 @@ class Plant:
             tuple(measured),
             tuple(self._rates[k] for k in places),
             tuple(outputs),
-            *zip(*(self._scales[k] for k in places), strict=True),
+            centre=tuple(self._scales[k][0] for k in places),
+            spread=tuple(self._scales[k][1] for k in places),
             output_spread=tuple(spreads),
             degree=chains[0].degree,
             terms=tuple(self._terms),
@@ -231,7 +236,8 @@ class Plant:
             signal = self._write(chain.source, next(self._hidden), spread)
             return [signal], [signal]
         record = self._record
-        late, prompt = [], []
+        late = []
+        prompt = []
         for column, offset in enumerate(chain.offsets):
             signal = control(column)
             prompt.append(signal - offset)

@@ -31,9 +31,13 @@ from lightning_modules.structure.sparsity import drifting, enriched, pruned
 from lightning_modules.thresholds import MOST_CANDIDATES, USUAL_DEGREE
 
 # Dry friction is tanh(v / slip). The slip is first this share of v's spread, and at least the next.
-SLIP, FIRST_SLIP, LEAST_SLIP = "slip", 0.05, 1e-3
+SLIP = "slip"
+FIRST_SLIP = 0.05
+LEAST_SLIP = 1e-3
 # A network's tanh units, its fits from random starts, and the rounds of each.
-UNITS, STARTS, ROUNDS = 5, 5, 3
+UNITS = 5
+STARTS = 5
+ROUNDS = 3
 # The prior's precision on a network's weights, in units of the errors' variance.
 RIDGE = 3.0
 # What cuts the loss by this factor is the plant's own form.
@@ -65,7 +69,8 @@ def _arguments(fit: Fit[Simulation], record: Record) -> list[Expr]:
 def with_terms(base: Judged, record: Record) -> Judged:
     """With powers and products of the states and controls, dry friction, or quadratic drag."""
     fit = base.fit.of(base.trial.model)
-    system, leaves = fit.model.system, _arguments(fit, record)
+    system = fit.model.system
+    leaves = _arguments(fit, record)
     table = _table(fit)[:, [system.inputs.index(leaf) for leaf in leaves]]
     scaling = Scaling.of(torch.from_numpy(table))
     # A latent state has no zero of its own, so powers are about the mean where that is far off.
@@ -102,7 +107,8 @@ def with_terms(base: Judged, record: Record) -> Judged:
 
 def _bounded(fit: Fit[Simulation]) -> Model:
     """A product that only approximates runs away outside its data, so it is held level there."""
-    evaluator, terms = Evaluator(fit.model), fit.model.system.terms
+    evaluator = Evaluator(fit.model)
+    terms = fit.model.system.terms
     leaves = evaluator.leaves(torch.from_numpy(_table(fit)))
     values = evaluator.function([term.expr for term in terms])(leaves).numpy()
     bounded = []
@@ -132,7 +138,9 @@ def _with_slips(model: Model, rubbing: dict[Expr, Expr]) -> Model:
 def with_network(base: Judged, record: Record, seed: int) -> Fit[Simulation]:
     """With a network that adds to every rate, and at first adds nothing."""
     fit = base.fit.of(base.trial.model)
-    system, table, leaves = fit.model.system, _table(fit), _arguments(fit, record)
+    system = fit.model.system
+    table = _table(fit)
+    leaves = _arguments(fit, record)
     values = table[:, [system.inputs.index(leaf) for leaf in leaves]]
     rates = kernel.jacobians(fit.model.held(), table)[0]
     spread = values.std(0)

@@ -13,9 +13,11 @@ from lightning_modules.fitting.record import Record
 # Samples are averaged over these many steps: dense, noisy ones hide the slow poles.
 STRIDES = (1, 4, 16)
 # Samples of the past and of the future in a subspace estimate, at most and at least.
-HORIZON, SHORTEST_HORIZON = 16, 3
+HORIZON = 16
+SHORTEST_HORIZON = 3
 # The outputs' lags in the regression that looks for dead times, and the most steps of one.
-MEMORY, MOST_LAGS = 4, 40
+MEMORY = 4
+MOST_LAGS = 40
 # A gap of up to so many steps is bridged by a line.
 BRIDGED = 5
 # A share of the variance that is below any noise, and above rounding.
@@ -56,7 +58,8 @@ def _even(record: Record, step: float, stride: int) -> np.ndarray:
             values = np.interp(grid[row], seen, truth[np.isfinite(truth)])
             output[row] = np.where(gaps <= BRIDGED * step / stride + step, values, math.nan)
     controls = record.windows.control(torch.from_numpy(grid)).numpy()
-    own, given = record.output_scaling, record.control_scaling
+    own = record.output_scaling
+    given = record.control_scaling
     parts = [
         (output[..., None] - own.centre) / own.spread,
         (controls - given.centre) / given.spread,
@@ -118,7 +121,8 @@ def _subspace_poles(table: np.ndarray, step: float) -> dict[int, list[complex]]:
     known = np.column_stack([np.ones(count), stretches[:, 1:, horizon:].reshape(count, -1)])
     rest = np.column_stack([stretches[..., :horizon].reshape(count, -1), stretches[:, 0, horizon:]])
     rest -= _explained(rest, known)
-    past, future = rest[:, :-horizon], rest[:, -horizon:]
+    past = rest[:, :-horizon]
+    future = rest[:, -horizon:]
     told = _explained(future, past)
     responses = np.linalg.eigh(told.T @ told)[1][:, ::-1]
     shifts = (np.linalg.lstsq(responses[:-1, :k], responses[1:, :k])[0] for k in range(1, horizon))

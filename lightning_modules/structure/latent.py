@@ -54,7 +54,8 @@ def _plain(study: Study) -> Judged:
     record, best, ladders, _ = latent_linear(study)
     chains = []
     for place, rungs in enumerate(ladders):
-        part, rung = record.only(place), rungs[min(PLAIN_ORDER, len(rungs)) - 1]
+        part = record.only(place)
+        rung = rungs[min(PLAIN_ORDER, len(rungs)) - 1]
         chains.append(orders.uncentred(orders.settled(rung, part), part))
     return judged(joined(chains, record), record) if chains else best
 
@@ -74,7 +75,8 @@ def plain_terms(study: Study) -> Judged:
 
 @once
 def terms(study: Study) -> Judged:
-    record, best = latent_linear(study).record, plain_terms(study)
+    record = latent_linear(study).record
+    best = plain_terms(study)
     for base in _bases(study)[1:]:
         best = better(couplings.with_terms(base, record), best, record)
     return best
@@ -83,7 +85,8 @@ def terms(study: Study) -> Judged:
 @once
 def _pilot(study: Study) -> tuple[Judged, Judged]:
     """The base on which a first network does best, and that network."""
-    record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
+    record = latent_linear(study).record
+    seed = study.structure.seed * couplings.STARTS
     tried = [(base, couplings.with_network(base, record, seed)) for base in _bases(study)]
     return min(((base, judged(fit, record)) for base, fit in tried), key=lambda pair: pair[1].error)
 
@@ -95,7 +98,8 @@ def network(study: Study) -> Judged:
 @once
 def _members(study: Study) -> list[Fit[Simulation]]:
     """Networks from random starts: five, or three where those gain nothing from their median."""
-    record, seed = latent_linear(study).record, study.structure.seed * couplings.STARTS
+    record = latent_linear(study).record
+    seed = study.structure.seed * couplings.STARTS
     base, first = _pilot(study)
 
     def member(index: int) -> tuple[Model, np.ndarray]:
@@ -120,7 +124,8 @@ def _median_gains(fits: list[Fit[Simulation]], record: Record) -> bool:
 @once
 def networks(study: Study) -> Judged:
     """The median of several if that is clearly better, and else the best one."""
-    record, fits = latent_linear(study).record, _members(study)
+    record = latent_linear(study).record
+    fits = _members(study)
     if _median_gains(fits, record):
         return judged(median_of(fits), record)
     return min((judged(fit, record) for fit in fits), key=lambda each: each.error)

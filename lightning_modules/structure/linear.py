@@ -97,7 +97,8 @@ def _search(record: Record) -> Linear:
     if 2 * count > MOST_STATES:
         return Linear(record, _measured(record, {}), [], [])
     parts = [record.only(k) for k in range(count)]
-    degrees, most = orders.interpolations(record), min(orders.MOST_ORDER, MOST_STATES // count)
+    degrees = orders.interpolations(record)
+    most = min(orders.MOST_ORDER, MOST_STATES // count)
     ladders: list[list[Fitted]] = []
     for part in parts:
         ladders.append(orders.ladder(part, degrees, most))
@@ -152,12 +153,18 @@ def _measured(record: Record, lags: dict[int, float], degree: int | None = None)
     """x' = A x + B u + c in the measured states: by the trapezoidal rule, then by simulation."""
     blank = record.study.library.blank.system
     count = len(blank.measured)
-    states = tuple(map(state, range(count)))
-    scaling = record.output_scaling
-    scales = (tuple(scaling.centre.tolist()), *[blank.output_spread] * 2)
-    degree = record.study.structure.degree if degree is None else degree
-    names = (blank.measured, blank.controls, blank.measured)
-    model = Model(System(*names, (ZERO,) * count, states, *scales, degree))
+    system = System(
+        states=blank.measured,
+        controls=blank.controls,
+        measured=blank.measured,
+        rates=(ZERO,) * count,
+        outputs=tuple(map(state, range(count))),
+        centre=tuple(record.output_scaling.centre.tolist()),
+        spread=blank.output_spread,
+        output_spread=blank.output_spread,
+        degree=record.study.structure.degree if degree is None else degree,
+    )
+    model = Model(system)
     inputs: dict[int, Expr] = {k: control(k) for k in range(len(blank.controls))}
     for index, column in enumerate(lags):
         model, inputs[column] = model.with_delay(column, parameter(LAGS, index))
@@ -171,7 +178,8 @@ def _measured(record: Record, lags: dict[int, float], degree: int | None = None)
 
 def _regressed(model: Model, inputs: dict[int, Expr], record: Record, summed: int) -> Model:
     """With terms in the states and these `inputs`, or jumps for those that are doses."""
-    system, windows = model.system, record.windows
+    system = model.system
+    windows = record.windows
     drive = with_delays(model, windows.control.with_degree(system.degree))
     steps = windows.times.diff().numpy()[..., None]
     channels = [system.inputs.index(leaf) - len(system.states) for leaf in inputs.values()]

@@ -84,9 +84,11 @@ def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> li
     """The best chain of each order, until two more states gain nothing or only overfit."""
     seen = np.isfinite(record.truth).sum((1, 2))
     most = min(most, max(1, int(np.median(seen)) // SAMPLES_FOR_STATE))
-    degrees, guesses = [*degrees], [*estimates(record)]
+    degrees = [*degrees]
+    guesses = [*estimates(record)]
     found: list[Fitted] = []
-    leader, lowest = None, math.inf
+    leader = None
+    lowest = math.inf
     for order in range(1, most + 1):
         blank = Chain.blank(record, found[-1].chain.degree if found else degrees[0])
         chains = [_seeded(blank, guess, order, record) for guess in guesses if order in guess.poles]
@@ -173,7 +175,8 @@ def _reinterpolated(chain: Chain, degrees: list[int], record: Record) -> Iterato
 
 def interpolations(record: Record) -> list[int]:
     """The degrees that are allowed and differ, with the study's own first."""
-    own, windows = record.study.structure.degree, record.windows
+    own = record.study.structure.degree
+    windows = record.windows
     if record.study.options["interpolation"] != "auto" or record.stride > 1:
         return [own]
     between = (windows.times[:, 1:] + windows.times[:, :-1]) / 2
@@ -191,7 +194,8 @@ def settled(best: Fitted, record: Record) -> Fitted:
         return candidate if preferred(candidate, best, record) else best
 
     for column in np.flatnonzero(~record.doses).tolist():
-        lag, direct = Key(LAGS, 0, column), Key(DIRECT, 0, column)
+        lag = Key(LAGS, 0, column)
+        direct = Key(DIRECT, 0, column)
         for key in (direct, lag):
             if key in best.chain.values:
                 best = tried(best.chain.without(key))

@@ -24,13 +24,15 @@ from lightning_modules.thresholds import (
 )
 
 # Derivatives of each state that may be hidden, and the most states that they may make up.
-MOST_HIDDEN, MOST_STATES = 2, 8
+MOST_HIDDEN = 2
+MOST_STATES = 8
 TRIAL_SAMPLES = 2**13
 
 
 def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
     """Also gives a polynomial that matching alone would not find again."""
-    options, data = study.options, study.observed()
+    options = study.options
+    data = study.observed()
     angles = options["angles"] or [wrap[0] for wrap in study.structure.wraps]
     count = len(data.names.states)
     require(
@@ -57,7 +59,8 @@ def choose_ordinary(study: OrdinaryStudy) -> tuple[OrdinaryStudy, Model | None]:
             break
         deeper = with_angles(study.where(hidden=hidden), [*study.structure.angles], _alone(study))
         if (trial := _best_polynomial(deeper)).score.error < STRUCTURE_EARNS * best.score.error:
-            study, best = deeper, trial
+            study = deeper
+            best = trial
     if sampled and best.score.error > 100 * options["threshold"]:
         best = _best_interpolation(study, best)
     study = _with_history(study.where(degree=best.model.system.degree))
@@ -82,11 +85,13 @@ def _with_history(study: OrdinaryStudy) -> OrdinaryStudy:
 
 def _explained(study: OrdinaryStudy, sampled: bool) -> tuple[OrdinaryStudy, float]:
     """With a held control and angles if they account for the rates, and what is then left."""
-    left, options = unexplained(study.samples()), study.options
+    left = unexplained(study.samples())
+    options = study.options
     if sampled and left > 10 * MISFIT:
         held = study.where(degree=0)
         if (share := unexplained(held.samples())) < STRUCTURE_EARNS**2 * left:
-            study, left = held, share
+            study = held
+            left = share
     if options["angles"] is not None or options["field"] == "linear":
         return study, left
     angles, left = find_angles(study, left) if left > 10 * MISFIT else ([], left)
@@ -101,7 +106,8 @@ def _noisy(study: OrdinaryStudy) -> bool:
 
 def _noise_in_rates(study: OrdinaryStudy) -> float:
     """The variance of white noise, cut off at the band and differentiated, over the rates'."""
-    data, targets = study.observed(), study.targets()
+    data = study.observed()
+    targets = study.targets()
     step = float(((data.times[:, -1] - data.times[:, 0]) / (data.lengths - 1)).median())
     variance = (targets.error * math.pi * targets.band / step).square() * targets.band / 3
     return float((variance.cpu().numpy() / study.library.rate_scale[: len(variance)] ** 2).max())
@@ -109,7 +115,8 @@ def _noise_in_rates(study: OrdinaryStudy) -> float:
 
 def _predictable(study: OrdinaryStudy) -> int:
     """Samples until a first model is lost. In chaos, longer runs fail alike and tell nothing."""
-    model, data = by_matching(study), study.validation
+    model = by_matching(study)
+    data = study.validation
     errors, scored = scored_errors(study.validated(model)[1].numpy(), data)
     squares = np.square(errors / model.system.output_spread).clip(max=CAP**2)
     so_far = squares.sum((0, 2)).cumsum() / scored.sum((0, 2)).cumsum().clip(min=1)
@@ -140,7 +147,9 @@ def _best_polynomial(study: OrdinaryStudy) -> Trial:
 
 def _best_interpolation(study: OrdinaryStudy, first: Trial) -> Trial:
     """Among those that move the roll-outs by a fair part of their error."""
-    best, bar, system = first, math.sqrt(STRUCTURE_EARNS) * first.score.error, first.model.system
+    best = first
+    bar = math.sqrt(STRUCTURE_EARNS) * first.score.error
+    system = first.model.system
     before = study.validated(first.model)[1].numpy()
     for degree in sorted(set(INTERPOLATIONS.values()) - {system.degree}, reverse=True):
         model = first.model.where(degree=degree)

@@ -23,7 +23,8 @@ from lightning_modules.thresholds import MOST_CANDIDATES, SIMPLER, UNSEEN_WORTH
 from solvers.subsets import SubsetSearch
 
 # The most terms that are added, and the most rounds. Beyond that a network extrapolates better.
-MOST_ADDED, ROUNDS = 8, 3
+MOST_ADDED = 8
+ROUNDS = 3
 # A second, richer set is proposed at this share of the price, for held-out data to decide on.
 BOLD = 0.2
 # A rise in the error, or a mode's growth in a window, below this share counts as none.
@@ -132,7 +133,8 @@ def _fewer_terms(best: Judged, record: Record) -> Judged:
     nonzero = np.flatnonzero(best.trial.model.parameters[TERMS].values).tolist()
     if len(nonzero) < len(best.trial.model.terms):  # a pole on its bound is an integrator
         best = judged(best.fit.of(_with(best.trial.model, nonzero)), record)
-    fit, count = best.fit.of(best.trial.model), len(nonzero)
+    fit = best.fit.of(best.trial.model)
+    count = len(nonzero)
     if not (math.isfinite(fit.loss) and 0 < count <= MOST_CANDIDATES):
         return best
     total = _reduced(fit.normal().total, fit.model.parameters.among_free(TERMS))

@@ -28,7 +28,9 @@ from lightning_modules.structure.orders import (
 from lightning_modules.thresholds import HOPELESS
 
 # A curve has a tanh unit for so many samples, within these limits.
-SAMPLES_FOR_UNIT, FEWEST_UNITS, MOST_UNITS = 400, 3, 8
+SAMPLES_FOR_UNIT = 400
+FEWEST_UNITS = 3
+MOST_UNITS = 8
 # The steps that tell which of many starts are worth a full fit.
 SCREENING = 3
 # Butterworth filters of order 2 and 3 that delay by one unit of time: a pole of each pair.
@@ -36,7 +38,8 @@ FILTERS = ([complex(-1, 1)], [complex(-2), complex(-1, math.sqrt(3))])
 # The most ways to share the poles between two blocks.
 MOST_SPLITS = 14
 # Resonances that are tried behind a sensor without a sign, for each decade, and their damping.
-PER_DECADE, DAMPINGS = 8, (0.15, 0.7)
+PER_DECADE = 8
+DAMPINGS = (0.15, 0.7)
 # The least share of such a response's energy that has each sign.
 FOLDED = 0.1
 
@@ -132,7 +135,8 @@ def _rectified(linear: Chain, record: Record) -> Fitted:
     both_ways = (record.controls.min(0) < 0) & (record.controls.max(0) > 0)
     offsets = tuple(np.where(both_ways, 0.0, linear.offsets).tolist())
     blank = replace(linear, values={}, level=0.0, offsets=offsets, rectified=True)
-    low, high = 2 * math.pi / record.span, 1 / record.step
+    low = 2 * math.pi / record.span
+    high = 1 / record.step
     screened = []
     for rate in np.geomspace(low, high, 1 + int(PER_DECADE * math.log10(max(1, high / low)))):
         for damping in DAMPINGS:
@@ -217,7 +221,8 @@ def _grown(start: Fitted, record: Record) -> list[Fitted]:
         chain = last.chain
         starts = [_started(each, record) for each in _extensions(chain, record)]
         if chain.source:  # a pole on the wrong side of the curve gets across only by a fresh start
-            early, late = chain.source.poles, chain.poles
+            early = chain.source.poles
+            late = chain.poles
             starts.append(_between(chain, [*early, complex(-max(map(abs, early)))], late, record))
             starts.append(_between(chain, early, [*late, complex(-max(map(abs, late)))], record))
         best = _best_of(starts, record)

@@ -50,7 +50,8 @@ def poles(model):
 
 
 def test_a_dead_time_between_samples_is_found_and_survives_a_checkpoint(tmp_path):
-    u, t = steps(600, 25) + 1, np.arange(600.0)
+    u = steps(600, 25) + 1
+    t = np.arange(600.0)
     model = fit(t, noisy(response([2], [10, 1], u, lag=12.4)), u)
     assert [*model.fitted.terms.values()] == pytest.approx([-0.1, 0.2], rel=0.02)
     assert lags(model.fitted) == pytest.approx([12.4], rel=0.02)
@@ -86,7 +87,8 @@ def test_doses_make_the_state_jump():
 
 
 def test_the_order_and_poles_are_found_at_uneven_times_with_gaps():
-    u, denominator = steps(900, 12), np.polymul([8, 1], [4, 0.6, 1])
+    u = steps(900, 12)
+    denominator = np.polymul([8, 1], [4, 0.6, 1])
     y = noisy(response([-3, 1], denominator, u)) + 300
     random = np.random.default_rng(2)
     y[random.random(900) < 0.1] = np.nan
@@ -96,7 +98,8 @@ def test_the_order_and_poles_are_found_at_uneven_times_with_gaps():
 
 
 def test_two_modes_are_found_in_several_runs_without_controls():
-    t, random = np.arange(150.0)[:, None], np.random.default_rng(3)
+    t = np.arange(150.0)[:, None]
+    random = np.random.default_rng(3)
     true = np.array([-0.02 + 0.3j, -0.01 + 0.8j])
     y = sum((np.exp(pole * t + 6j * random.random(5))).real for pole in true)
     model = best_linear(study_of(noisy(y)[..., None])).model
@@ -138,7 +141,10 @@ def test_dry_friction_is_found_from_the_position_alone():
     def force(t):
         return np.sin(1.3 * t) + 0.7 * np.sin(3.1 * t + 1) + 0.5 * np.sin(0.4 * t)
 
-    x, v, step, positions = 0.0, 0.0, 0.02 / FINER, []
+    x = 0.0
+    v = 0.0
+    step = 0.02 / FINER
+    positions = []
     for push in force((np.arange(1500 * FINER) + 0.5) * step):
         positions.append(x)
         half = v + step / 2 * (push - v - 0.3 * np.tanh(v / 0.02))
