@@ -45,6 +45,8 @@ LONGEST_MEASURED = 100
 ONE_STEP = 2
 # Samples with less roughness than this have no more noise than rounding gives.
 ROUNDED = 1e-9
+# A cutoff in time below this may only mean that the snapshots are too far apart to follow.
+FEWEST_WAVES = 4
 # An axis between walls with fewer points than this has sensors, and no grid.
 SENSORS = 12
 # All errors in a window share those of its start, so it is worth about this many samples.
@@ -160,14 +162,17 @@ class PartialStudy(OrdinaryStudy):
 
     @cached_property
     def has_noise(self) -> bool:
-        """Noise shows in space as well. Roughness in time alone comes from sparse sampling."""
-        rough = self.without_midpoints.roughness > ROUNDED
-        if not rough or self.has_sensors:
-            return rough and float(self.targets_of_samples.band.max()) < DENSE
+        """Roughness is noise if the samples are dense in time, or if it shows in space too."""
+        targets = self.targets_of_samples
+        if self.without_midpoints.roughness <= ROUNDED:
+            return False
+        dense = float(targets.band.max()) < DENSE
+        if self.has_sensors or (dense and targets.cutoff >= FEWEST_WAVES):
+            return dense
         data = self.source.observed()
         first = data.states[evenly(len(data), 8), :1].double()
         lost = float((first - self._in_space(first)).square().mean().sqrt())
-        return lost > 0.2 * float(self.targets_of_samples.error.mean())
+        return lost > 0.2 * float(targets.error.mean())
 
     @property
     def far_apart(self) -> bool:
