@@ -114,7 +114,9 @@ def lightning_args(args: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
     Beside these arguments comes what the user has given, in a config or on the command line.
     """
-    command, configs, rest = args[0], [], []
+    command = args[0]
+    configs: list[str] = []
+    rest: list[str] = []
     configured: dict[str, Any] = {}
     typed: dict[str, Any] = {}
     words = [
@@ -130,12 +132,14 @@ def lightning_args(args: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             folder = Path() if config.lstrip().startswith("{") else Path(config).parent
             configured |= dotted(read_config(config), folder)
         elif word.startswith("--") and words and not words[0].startswith("--"):
-            name, value = word[2:].replace(".init_args", ""), words.pop(0)
+            name = word[2:].replace(".init_args", "")
+            value = words.pop(0)
             if name in NAMING:  # an ASCII locale leaves θ as escaped bytes
                 value = value.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
             typed |= dotted({name: None if value == "null" else value})
             if name == "data.rows":  # jsonargparse fails on a bare `100:`, which YAML calls a key
-                word, value = "--config", json.dumps({"data": {"init_args": {"rows": typed[name]}}})
+                word = "--config"
+                value = json.dumps({"data": {"init_args": {"rows": typed[name]}}})
             rest.append(f"{word}={value}")
         else:
             rest.append(word)
@@ -168,7 +172,8 @@ def export(args: Sequence[str]) -> None:
     import_models()
     from lightning_modules import checkpoint, export
 
-    path, field = options.ckpt_path, options.field
+    path = options.ckpt_path
+    field = options.field
     checkpoint.check_field(path, checkpoint.read(path), field, "--model.field ")
     inputs = export(checkpoint.load(path, field), options.output, keep=[path])["inputs"]
     print(f"Wrote {options.output}. Its inputs are: {', '.join(inputs)}")

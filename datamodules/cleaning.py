@@ -58,7 +58,7 @@ def cleaned(
     for state, name in enumerate(data.names.states):
         column = _Column(data, state)
         if masks and column.testable:
-            pushed = moves.any(-1)[column.kept.rows, column.kept.samples]
+            pushed = moves[column.kept.rows, column.kept.samples].sum(-1) > 0
             column.drop(outliers.sentinels(column.kept, pushed), "sentinels or dropouts")
         if wraps is not None:
             column.turn = next((wrap[1:] for wrap in wraps if wrap[0] == state), None)

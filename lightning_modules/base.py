@@ -189,7 +189,7 @@ class FieldModel(Usable):
         validation = now.study.validation, now.study.validated(now.best)[1]
         error = self.report["error"]
         self.exhibits = Exhibits(
-            options | self.hparams, error, self.summary(), found.figures | figures, validation
+            {**options, **self.hparams}, error, self.summary(), found.figures | figures, validation
         )
 
     def _shown(self, testing: bool) -> Exhibits:

@@ -34,7 +34,8 @@ class Pictures(Callback):
         for board in (logger for logger in loggers if isinstance(logger, TensorBoardLogger)):
             from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-            shown, step = self._shown(testing), trainer.global_step
+            shown = self._shown(testing)
+            step = trainer.global_step
             if not testing:
                 options = {
                     k: str(v) if isinstance(v, bool) else v for k, v in shown.options.items()

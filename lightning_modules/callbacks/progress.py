@@ -36,7 +36,8 @@ class StageLines(Callback):
         self._started = time.monotonic()
 
     def _report(self, trainer: Trainer) -> None:
-        record, seconds = self._schedule.record, time.monotonic() - self._started
+        record = self._schedule.record
+        seconds = time.monotonic() - self._started
         if trainer.is_global_zero:
             for name, error, kept in record[self._reported :]:
                 verdict = "" if kept else " (not kept)"

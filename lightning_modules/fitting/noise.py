@@ -33,7 +33,7 @@ class Noise(NamedTuple):
             leaves out the steps of a random walk, which are the system's own.
     """
 
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
     variance: np.ndarray
     whiteness: np.ndarray
     nugget: np.ndarray

@@ -142,13 +142,9 @@ class OrdinaryStudy(Study):
         plain = replace(self, fill=None, doublings=0)
         system = self.unscaled()
         inputs, rates, *_ = plain.unweighted(plain.targets())
-        centre, spread, *_ = (part.tolist() for part in Scaling.of(inputs[:, : rates.shape[1]]))
-        scales = {
-            "centre": centre,
-            "spread": spread,
-            "output_spread": spread[: len(system.outputs)],
-        }
-        blank = Model(replace(system, **{name: tuple(values) for name, values in scales.items()}))
+        centre, spread, *_ = (tuple(x.tolist()) for x in Scaling.of(inputs[:, : rates.shape[1]]))
+        measured = spread[: len(system.outputs)]
+        blank = Model(replace(system, centre=centre, spread=spread, output_spread=measured))
         size = rates.square().mean(0).sqrt().cpu().numpy()
         slowest = np.array(spread) / float(self.source.observed().times.max())
         terms, seen = self.candidates(blank, inputs)

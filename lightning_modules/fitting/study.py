@@ -147,7 +147,8 @@ class Study(ABC):
     def with_network(self, model: Model, gain: np.ndarray) -> Model:
         kind, hidden = self.layers(len(self.library.arguments))
         if self.options["field"] not in ("default", "mlp"):
-            kind, hidden = self.options["field"], ()
+            kind = self.options["field"]
+            hidden = ()
         return self.library.with_network(model, kind, hidden, gain, self.structure.seed)
 
     def validated(self, model: Model) -> tuple[Score, Tensor]:

@@ -85,11 +85,12 @@ def _curve(panel: "Axes", times: np.ndarray, truth: np.ndarray, model: np.ndarra
 
 
 def _legend(figure: "Figure", *panels: "Axes") -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for panel in panels:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=8, frameon=False)
+    place: Any = "outside upper center"
+    figure.legend(entries.values(), entries, loc=place, ncols=8, frameon=False)
 
 
 def diagnosis(
@@ -123,12 +124,8 @@ def diagnosis(
             truth = data.states[row, shown, state].numpy()
             _curve(panels[0], times, truth, predicted[row, shown, state].numpy())
             panels[1].plot(times, residuals[row, shown, state], ".", color="0.45", markersize=3)
-            for panel in panels[:2] if held_out is not None else ():
-                where = held_out[row, shown].numpy()
-                style = {"color": "C0", "alpha": 0.12, "lw": 0, "label": "held out"}
-                panel.fill_between(
-                    times, 0, 1, where, transform=panel.get_xaxis_transform(), **style
-                )
+            if held_out is not None:
+                _shade(panels[:2], times, held_out[row, shown].numpy())
         panels[1].set_xscale(panels[0].get_xscale())
         panels[1].axhline(0, color="C3", linewidth=0.8)
         panels[0].set_ylabel(_plain(name))
@@ -143,6 +140,12 @@ def diagnosis(
         axes[-1, column].set_xlabel("time" if column < 2 else "lag, in samples")
     _legend(figure, axes[0, 0], axes[0, -1])
     return figure
+
+
+def _shade(panels: np.ndarray, times: np.ndarray, where: np.ndarray) -> None:
+    style = {"color": "C0", "alpha": 0.12, "lw": 0, "label": "held out"}
+    for panel in panels:
+        panel.fill_between(times, 0, 1, where, transform=panel.get_xaxis_transform(), **style)
 
 
 def _functions(panels: np.ndarray, functions: Sequence[Mapping[str, Any]]) -> None:

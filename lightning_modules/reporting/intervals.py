@@ -110,7 +110,7 @@ def _meat(
     if len(polynomial) > 1:
         spectrum = np.fft.rfft(slopes, size, 1) * power[:, None]
         coloured = np.fft.irfft(spectrum, size, 1)[:, : errors.shape[1]]
-    return variance * np.tensordot(slopes, coloured, [(0, 1), (0, 1)]), freedom
+    return variance * np.tensordot(slopes, coloured, ((0, 1), (0, 1))), freedom
 
 
 def _autoregression(errors: np.ndarray, seen: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from lightning_modules.reporting import bands, checks, equations, figures, remar
 from lightning_modules.reporting.checks import Runs
 from lightning_modules.reporting.intervals import Uncertainty, earned_digits, uncertainty
 from lightning_modules.reporting.ranges import fitted_ranges
-from lightning_modules.reporting.verdict import BETTER, GOOD, Evidence, verdict
+from lightning_modules.reporting.verdict import BETTER, GOOD, NEAR_NOISE, Evidence, verdict
 from lightning_modules.structure.linear import best_linear
 from lightning_modules.structure.terms import linear_by_matching
 from lightning_modules.thresholds import TINY
@@ -82,8 +82,13 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     fit = short.whole_fit(model)
     doubt = uncertainty(study, model, fit)
     parameters = _parameters(model, doubt, given)
-    error = held.error()
-    baselines = _baselines(study, model, held)
+    # A handful of held-out samples can be lucky, so no error is then put below that on all data.
+    splits = study.source.splits
+    scarce = splits.validation is splits.whole and not horizon
+    judged = [held, own] if scarce else [held]
+    worst = max(judged, key=Runs.error)
+    error = worst.error()
+    baselines = _baselines(study, model, judged)
     alike = remarks.alike_terms(study, model, parameters) if model.system.terms else []
     lone = len(whole) == 1 and not whole.grid
     guessed = bool(alike or model.networks or model.system.hides_states) and error > TINY
@@ -104,7 +109,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     notes += alike
     notes += remarks.undetermined(parameters) if doubt else []
     notes += remarks.local_misses(own) if checks.runs_whole(model) and not horizon else []
-    sizes = np.sqrt(held.by_state()) * spread
+    sizes = np.sqrt(worst.by_state()) * spread
     report = {
         "verdict": word,
         "reason": reason,
@@ -125,7 +130,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         **ranges,
     }
     shown = held if horizon else own
-    marked = study.source.splits.held_out if shown is own and checks.runs_whole(model) else None
+    marked = splits.held_out if shown is own and checks.runs_whole(model) else None
     draw = partial(
         figures.diagnosis,
         shown.data,
@@ -186,16 +191,17 @@ def _noise(data: Trajectories, spread: np.ndarray) -> float:
     return float(np.mean(shares))
 
 
-def _baselines(study: Study, model: Model, held: Runs) -> dict[str, Any]:
+def _baselines(study: Study, model: Model, judged: list[Runs]) -> dict[str, Any]:
     """The errors of the training data's mean and of the best linear model, on the same runs."""
     centre = torch.from_numpy(np.nanmean(checks.values_of(study.observed()), 0))
-    mean = held._replace(predicted=centre.expand_as(held.predicted)).error()
+    means = [runs._replace(predicted=centre.expand_as(runs.predicted)) for runs in judged]
     if isinstance(study, OrdinaryStudy) and model.system.domain:
         linear = linear_by_matching(study)
     else:
-        latent = model.system.hides_states and held.error() > TINY
+        latent = model.system.hides_states and judged[0].error() > TINY
         linear = best_linear(_without_memory(study), latent).model
-    return {"mean": mean, "linear": Runs.of(study, linear, held.data, held.spread).error()}
+    lines = [Runs.of(study, linear, runs.data, runs.spread) for runs in judged]
+    return {"mean": max(map(Runs.error, means)), "linear": max(map(Runs.error, lines))}
 
 
 def _without_memory(study: Study) -> Study:
@@ -222,7 +228,9 @@ def _notes(
         grown = zip(model.system.measured, study.growth.share, strict=True)
         if names := ", ".join(repr(name) for name, share in grown if share > LIKELY_MISFIT / 2):
             notes.append(f"The noise of {names} grows with the signal, and was weighed for.")
-    if linear < BETTER**3 * evidence.error and evidence.error > TINY:
+    if linear < BETTER**3 * evidence.error and evidence.error > max(
+        TINY, NEAR_NOISE * evidence.noise
+    ):
         notes.append(f"A linear model predicts better, with an error of {linear:.2g}.")
     if model.networks and parameters:
         notes.append("The intervals take the network as given, which could stand in for any term.")
