@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules import FileData, ranks
 from datamodules.base import TrajectoryData
-from datamodules.cleaning import wrapped
+from datamodules.cleaning import cleaned, wrapped
 from datamodules.errors import InputError, require
 from datamodules.generated import GeneratedData
 from datamodules.readers.writing import FORMATS, check_output
@@ -312,7 +312,8 @@ class Commands(LightningCLI):
         extra = {} if width is None else {"_low": shown - width, "_high": shown + width}
         outputs.write_predictions(data, shown, extra, output)
         if plot:
-            figures.save(figures.comparison(data.to_predict, shown, width), plot)
+            drawn = cleaned(data.to_predict, self.model.masks, self.model.structure.wraps)[0]
+            figures.save(figures.comparison(drawn, predicted, width), plot)
         print(f"Wrote {output}")
         departures = ranges.departures(facts, known, predicted)
         for note in (*notes, *ranges.beyond_range(facts, known.names, departures)):

@@ -59,24 +59,13 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     given: The facts of this kind of model. Their notes, intervals and memory join the report.
     """
     whole = study.observed(whole=True)
-    values = checks.values_of(whole)
-    spread = np.nanstd(values, 0)
-    spread = np.where(
-        spread > 1e-12 * abs(np.nanmean(values, 0)), spread, model.system.output_spread
-    )
-    history = needed_history(study, model)
-    own = Runs.of(study, model, checks.own_runs(study, model, history), spread)
-    held = Runs.of(study, unfitted, checks.held_out_runs(study, unfitted, history), spread)
+    own, held, horizon, ahead = _free_runs(study, model, unfitted)
+    spread = own.spread
     notes = [*given.get("notes", [])]
-    probed = study.validation if model.system.domain else own.data
-    horizon = (
-        checks.horizon(study, model, probed) if max(held.error(), own.error()) > GOOD / 3 else None
-    )
-    if horizon:
-        held = Runs.of(study, unfitted, checks.within(study, model, horizon), spread)
+    if ahead:
         notes.append(
             "Small changes of the start grow, as in chaos, so the errors are those of forecasts "
-            f"up to {horizon * _step(probed):.3g} ahead."
+            f"up to {ahead:.3g} ahead."
         )
     short = study.where(window=horizon) if horizon and horizon < study.structure.window else study
     fit = short.whole_fit(model)
@@ -114,7 +103,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         "verdict": word,
         "reason": reason,
         "error": error,
-        "horizon": horizon and horizon * _step(probed),
+        "horizon": ahead,
         "baselines": baselines,
         "rmse": dict(zip(model.system.measured, sizes.tolist(), strict=True)),
         "equations": equations.lines(model, ALL_DIGITS),
@@ -154,8 +143,24 @@ def unassessed(model: Model) -> dict[str, Any]:
     }
 
 
-def _step(data: Trajectories) -> float:
-    return float(((data.times[:, -1] - data.times[:, 0]) / (data.lengths - 1)).median())
+def _free_runs(
+    study: Study, model: Model, unfitted: Model
+) -> tuple[Runs, Runs, int | None, float | None]:
+    """Over all of the data, and held out. In chaos, also the horizon in samples and in time."""
+    values = checks.values_of(study.observed(whole=True))
+    spread = np.nanstd(values, 0)
+    constant = spread <= 1e-12 * abs(np.nanmean(values, 0))
+    spread = np.where(constant, model.system.output_spread, spread)
+    history = needed_history(study, model)
+    own = Runs.of(study, model, checks.own_runs(study, model, history), spread)
+    held = Runs.of(study, unfitted, checks.held_out_runs(study, unfitted, history), spread)
+    data = study.validation if model.system.domain else own.data
+    lost = max(held.error(), own.error()) > GOOD / 3
+    if not (lost and (horizon := checks.horizon(study, model, data))):
+        return own, held, None, None
+    held = Runs.of(study, unfitted, checks.within(study, model, horizon), spread)
+    steps = (data.times[:, -1] - data.times[:, 0]) / (data.lengths - 1)
+    return own, held, horizon, horizon * float(steps.median())
 
 
 def _unseen(study: Study, model: Model, unfitted: Model, held: Runs) -> np.ndarray:
