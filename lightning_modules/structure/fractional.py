@@ -24,6 +24,7 @@ from lightning_modules.fitting.settling import (
     corrected,
     floor,
     is_exact,
+    is_white,
     plain,
     refined,
     roughly,
@@ -84,29 +85,42 @@ def _sparse(study: FractionalStudy, start: FractionalFit) -> FractionalFit:
     return fit
 
 
-def searched(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
-    """The simplest polynomial: the present one, a linear one from the scan, or one grown."""
+def _against(study: FractionalStudy, start: FractionalFit, fit: FractionalFit) -> FractionalFit:
+    return better(study, _sparse(study, start), fit)
+
+
+def _grown(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
+    """With terms of higher degrees, and without a direct term, where the judge prefers that."""
     library = study.library
-    direct = study.options["direct"]
-    fit = _sparse(study, fit)
-    scan = Scan(plain(study, fit), library)
-
-    def against(start: FractionalFit) -> FractionalFit:
-        return better(study, _sparse(study, start), fit)
-
-    for with_term in [False, True] if direct is None and fit.model.system.controls else [direct]:
-        fit = fit if is_exact(fit) else against(scan.best(1, bool(with_term)))
-    if not is_exact(fit):
-        fit = against(scan.best(1, bool(direct), ABOVE_ONE, slopes=study.has_terms))
     for degree in range(2, library.degrees.max() + 1):
         if not is_exact(fit) and (degree == 2 or fit.noise.whiteness < WHITE):
             terms = dict.fromkeys(library.terms(degree), 0.0) | fit.model.terms
-            fit = against(fit.of(fit.model.with_terms(terms)))
-    if direct is None and DIRECT in fit.model.parameters.blocks and not is_exact(fit):
-        fit = against(fit.of(with_direct(fit.model, None)))
+            fit = _against(study, fit.of(fit.model.with_terms(terms)), fit)
+    optional = study.options["direct"] is None and DIRECT in fit.model.parameters.blocks
+    if optional and not is_exact(fit):
+        fit = _against(study, fit.of(with_direct(fit.model, None)), fit)
+    return fit
+
+
+def searched(study: FractionalStudy, fit: FractionalFit) -> FractionalFit:
+    """The simplest polynomial: the present one, a linear one from the scan, or one grown."""
+    direct = study.options["direct"]
+    fit = _sparse(study, fit)
+    scan = Scan(plain(study, fit), study.library)
+    for with_term in [False, True] if direct is None and fit.model.system.controls else [direct]:
+        if not is_exact(fit):
+            fit = _against(study, scan.best(1, bool(with_term)), fit)
+    grown = _grown(study, fit)
+    fit = with_whole_orders(study, grown)
+    if fit is not grown and not (is_exact(fit) or is_white(fit)):
+        fit = _against(study, fit, fit)  # fast growth may be found only by way of α = 1
+    if not is_exact(fit):
+        above = _sparse(study, scan.best(1, bool(direct), ABOVE_ONE, slopes=study.has_terms))
+        fit = _grown(study, above) if better(study, above, fit) is above else fit
     if has_slopes(fit.model):
-        fit = against(_at_rest(scan, fit))
-    return with_whole_orders(study, fit)
+        fit = _against(study, _at_rest(scan, fit), fit)
+    above_one = fit.model.parameters[ORDER].values.max() > 1
+    return with_whole_orders(study, fit) if above_one else fit
 
 
 def _at_rest(scan: Scan, fit: FractionalFit) -> FractionalFit:
