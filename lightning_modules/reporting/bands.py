@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from datamodules.trajectories import Trajectories
+from lightning_modules.fields import kernel
+from lightning_modules.fields.plain import from_plain, to_plain
 from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import unknowns
 from lightning_modules.fitting.forecast import forecast
@@ -88,6 +90,15 @@ def calibrate(
     }
 
 
+def rival(runs: Runs) -> dict[str, Any]:
+    """A model that one record cannot rule out, with its own variance there.
+
+    Where the two part by more than that, the record does not say which is right.
+    """
+    unit = runs.spread / runs.model.system.output_spread
+    return {"rival": to_plain(runs.model), "rival_error": (runs.by_state() * unit**2).tolist()}
+
+
 def _moves(covariance: np.ndarray) -> np.ndarray:
     """Changes of the parameters whose outer products add up to the covariance, or about so."""
     norms = np.sqrt(covariance.diagonal().clip(min=1e-300))
@@ -122,6 +133,10 @@ def half_width(
 
     misfit = per_sample(_misfit(table, _lead(data)))
     moved = sum(apart(forecast(other, data)) for other in _neighbours(model, table))
+    # A rival is linear. A network in a checkpoint could name a class to import.
+    if "rival" in table and not (other := from_plain(table["rival"])).networks:
+        kernel.check(other)
+        moved = np.maximum(moved, apart(forecast(other, data)) - table["rival_error"])
     variance = noise_at(predicted) ** 2 + np.maximum(misfit, np.minimum(moved, FURTHEST**2))
     if noise.max() > 1e-6 and int(data.context.min()) < MOST_HISTORY:
         starts = _restarted(model, data, noise_at(data.states) * spread)

@@ -22,7 +22,7 @@ from lightning_modules.reporting import bands, checks, equations, figures, remar
 from lightning_modules.reporting.checks import Runs
 from lightning_modules.reporting.intervals import Uncertainty, earned_digits, uncertainty
 from lightning_modules.reporting.ranges import fitted_ranges
-from lightning_modules.reporting.verdict import BETTER, GOOD, NEAR_NOISE, Evidence, verdict
+from lightning_modules.reporting.verdict import BETTER, GOOD, LONE, NEAR_NOISE, Evidence, verdict
 from lightning_modules.structure.linear import best_linear
 from lightning_modules.structure.terms import linear_by_matching
 from lightning_modules.thresholds import TINY
@@ -77,7 +77,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     judged = [held, own] if scarce else [held]
     worst = max(judged, key=Runs.error)
     error = worst.error()
-    baselines = _baselines(study, model, judged)
+    baselines, linear = _baselines(study, model, judged)
     alike = remarks.alike_terms(study, model, parameters) if model.system.terms else []
     lone = len(whole) == 1 and not whole.grid
     guessed = bool(alike or model.networks or model.system.hides_states) and error > TINY
@@ -111,10 +111,11 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
         "notes": notes,
     }
     unseen = _unseen(study, model, unfitted, held)
+    rival = bands.rival(linear) if lone and linear.error() < LONE * error else {}
     facts = {
         "report": report | {key: given[key] for key in OPTIONAL if given.get(key, []) != []},
         "digits": _digits(model, parameters),
-        "errors": bands.calibrate(own, unseen, study.growth, doubt, lone),
+        "errors": bands.calibrate(own, unseen, study.growth, doubt, lone) | rival,
         "network_share": network_share(model, study, fit),
         **ranges,
     }
@@ -196,8 +197,8 @@ def _noise(data: Trajectories, spread: np.ndarray) -> float:
     return float(np.mean(shares))
 
 
-def _baselines(study: Study, model: Model, judged: list[Runs]) -> dict[str, Any]:
-    """The errors of the training data's mean and of the best linear model, on the same runs."""
+def _baselines(study: Study, model: Model, judged: list[Runs]) -> tuple[dict[str, Any], Runs]:
+    """The errors of the training mean and of the best linear model, and the latter's runs."""
     centre = torch.from_numpy(np.nanmean(checks.values_of(study.observed()), 0))
     means = [runs._replace(predicted=centre.expand_as(runs.predicted)) for runs in judged]
     if isinstance(study, OrdinaryStudy) and model.system.domain:
@@ -206,7 +207,7 @@ def _baselines(study: Study, model: Model, judged: list[Runs]) -> dict[str, Any]
         latent = model.system.hides_states and judged[0].error() > TINY
         linear = best_linear(_without_memory(study), latent).model
     lines = [Runs.of(study, linear, runs.data, runs.spread) for runs in judged]
-    return {"mean": max(map(Runs.error, means)), "linear": max(map(Runs.error, lines))}
+    return {"mean": max(map(Runs.error, means)), "linear": max(map(Runs.error, lines))}, lines[0]
 
 
 def _without_memory(study: Study) -> Study:

@@ -193,6 +193,7 @@ def test_bands_hold_their_share_and_widen_for_a_control_outside_the_range(fit, t
     run = fit(*columns(tmp_path / "train.csv", *names, "--plot", tmp_path / "fit.png"))
     assert (imread(tmp_path / "fit.png")[..., :3] @ [1, -1, 0] > 0.5).sum() > 500  # the red curves
     assert 0.83 < band("alike.csv", random.uniform(-0.1, 0.1, 50).repeat(20)) < 0.97
+    assert "rival" in load(run.checkpoint).facts["errors"]
     assert "leaves the range" not in capsys.readouterr().out
     assert band("far.csv", np.repeat([0.0, 2.0], 100)) > 0.85
     assert "'u' leaves the range" in capsys.readouterr().out
