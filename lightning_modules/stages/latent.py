@@ -83,9 +83,10 @@ def _terms(now: Standing) -> Judged:
 
 
 def _network(now: Standing) -> Judged:
-    """More networks average overfitting out, so the first has to overfit, and still be of use."""
+    """More starts are for a first network that overfits, or that misses what terms have found."""
     first = latent.network(now.study)
-    hopeful = OVERFIT * first.fit.mean < first.error < UNSEEN_WORTH**2 * now.best_score.error
+    faulty = first.error > min(OVERFIT * first.fit.mean, latent.terms(now.study).error)
+    hopeful = faulty and first.error < UNSEEN_WORTH**2 * now.best_score.error
     scarce = not latent_linear(now.study).record.plentiful
     return latent.networks(now.study) if hopeful and scarce else first
 
