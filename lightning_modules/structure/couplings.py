@@ -20,7 +20,7 @@ from lightning_modules.fields.expressions import (
 from lightning_modules.fields.library import Scaling, monomials
 from lightning_modules.fields.networks import Network, initialised
 from lightning_modules.fields.parameters import Block
-from lightning_modules.fields.system import Model, Term
+from lightning_modules.fields.system import TERMS, Model, Term
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.record import STEPS, Judged, Record, judged, polished, states_of
 from lightning_modules.fitting.simulation import Simulation
@@ -99,10 +99,18 @@ def with_terms(base: Judged, record: Record) -> Judged:
         found = pruned(
             judged(polished(found.fit.of(model), 2 * STEPS, record.floor), record), record
         )
-    found = pruned(found, record)
-    if has_form(found, base):
-        return found
+    if has_form(sparse := pruned(found, record), base):
+        return sparse
+    # Outside the data only the linear part is left, so it must keep all of its damping.
+    if _damping(found) < _damping(base):
+        return base
     return judged(found.fit.of(_bounded(found.fit)), record)
+
+
+def _damping(found: Judged) -> int:
+    """The number of the poles' coefficients that are clear of the edge of stability."""
+    block = found.fit.model.parameters[TERMS]
+    return int(np.count_nonzero(np.isfinite(block.high) & (block.values < 0)))
 
 
 def _bounded(fit: Fit[Simulation]) -> Model:
