@@ -37,7 +37,8 @@ $(OLDEST)/installed: pyproject.toml constraints.txt
 	touch $@
 
 check-bounds: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest --disable-warnings tests/datamodules tests/solvers/test_ode.py \
+	NUMBA_CACHE_DIR=$(OLDEST)/kernel $(OLDEST)/bin/python -m pytest --disable-warnings \
+	    tests/datamodules tests/solvers/test_ode.py \
 	    tests/lightning_modules/test_exporting.py -k 'not test_a_pde_lists'
 
 # $(call demo,name,options) fits in a fresh folder, then tests.
