@@ -13,7 +13,7 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting.fit import Fit, unknowns
 from lightning_modules.fitting.matching import Matching
 from lightning_modules.fitting.noise import correlation
-from lightning_modules.fitting.ordinary import OrdinaryStudy
+from lightning_modules.fitting.partial import ONE_STEP, SPAN, PartialStudy
 from lightning_modules.fitting.study import Study
 from lightning_modules.thresholds import ROUNDING
 from solvers.least_squares import Normal
@@ -41,15 +41,27 @@ def uncertainty(study: Study, model: Model, fit: Fit | None) -> Uncertainty | No
     with np.errstate(all="ignore"):
         if len(places) and fit is not None:
             return _sandwich(plain, places, *_simulated(fit.of(plain), classical))
-        if len(places) and isinstance(study, OrdinaryStudy) and model.system.domain:
-            return _sandwich(plain, places, *_matched(study, plain))
+        if len(places) and isinstance(study, PartialStudy):
+            of_field = _shot if study.has_sensors or study.far_apart else _matched
+            return _sandwich(plain, places, *of_field(study.without_midpoints, plain))
     return None
 
 
-def _matched(study: OrdinaryStudy, model: Model) -> tuple[Normal, np.ndarray, float, float]:
+def _shot(study: PartialStudy, model: Model) -> tuple[Normal, np.ndarray, float, float]:
+    """A window of shooting counts as one sample, since its errors share those of its start."""
+    fit = study.shooting(model, SPAN if study.has_sensors else ONE_STEP, 0, whole=True)
+    errors, slopes = fit.residual.linearised(model, fit.starts)
+    pulls = np.einsum("wr,wrp->wp", errors, slopes)
+    pulls -= pulls.mean(0)
+    freedom = max(1, len(pulls) - 1)
+    return Normal.of(errors, slopes, 0), pulls.T @ pulls * len(pulls) / freedom, fit.mean, freedom
+
+
+def _matched(study: PartialStudy, model: Model) -> tuple[Normal, np.ndarray, float, float]:
     """A snapshot counts as one sample, and as less where smoothing has tied it to the next."""
-    targets = study.targets(whole=True)
-    samples = study.samples(whole=True)
+    whole = study.source.splits.whole is not None
+    targets = study.targets(whole)
+    samples = study.samples(whole)
     drawn = samples.draw(max(POINTS, 8 * samples.group))
     normal = Matching.fit(model, drawn, study.library.rate_scale).normal()
     independent = max(4.0, len(targets.states) * max(0.05, float(targets.band.max())))
