@@ -138,8 +138,8 @@ class PartialFlow:
         tol *= NETWORK_TOLERANCE if model.networks else 1
         tol = max(tol, BELOW_NOISE * self.noise)
         steps = max(total, each * times.shape[1])
-        # A quick flow on a fine grid needs more, only to stay stable.
-        steps = min(max(steps, math.ceil(self._duration * pde.advection)), MOST_REFINED * steps)
+        if pde.linear[0].numel() > CACHED_BLOCK:  # so fine a grid may need more, to stay stable
+            steps = min(max(steps, math.ceil(self._duration * pde.advection)), MOST_REFINED * steps)
         shortest = self._duration / steps
         integrator = Integrator(pde.linear, pde.basis.kept, pde.rest, pde.drive)
         spread = times.new_tensor(model.system.spread)
