@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from lightning_modules.structure.boundary import Wishes, wishes_of
 from lightning_modules.structure.snapshots import by_shooting, is_noise
 from lightning_modules.structure.terms import by_matching
 from lightning_modules.structure.walls import domain_in, with_walls
-from lightning_modules.thresholds import MISFIT, STRUCTURE_EARNS
+from lightning_modules.thresholds import MISFIT, STRUCTURE_EARNS, TINY
 from solvers.spectral.seam import DOUBTFUL, SEAM, is_even, lines_of, seam_of
 
 # Each further two orders would need another condition at each wall.
@@ -130,7 +131,12 @@ def walled_model(study: PartialStudy) -> Model | None:
         walled = [seam > -math.inf and own for seam, own in zip(seams, missed, strict=True)]
     if not any(walled):
         return None
-    fit = _with_conditions(study, walled, wishes)
+    fitted = cache(lambda *walled: _with_conditions(study, walled, wishes))
+    if max(seams) <= SEAM:
+        periodic = fitted(*[False] * len(seams))
+        if periodic.mean <= TINY or is_noise(periodic):
+            return None
+    fit = fitted(*walled)
     measured = {wall.axis for wall in domain_in(fit.model).measured}
     poor = fit.mean > MISFIT and not is_noise(fit)
     sure = [
@@ -139,7 +145,7 @@ def walled_model(study: PartialStudy) -> Model | None:
     ]
     if sure == walled:
         return fit.model
-    other = _with_conditions(study, sure, wishes)
+    other = fitted(*sure)
     # Walls earn their place by the share of the error that is not noise.
     misfit = 1 - min(1.0, float(other.noise.whiteness))
     bar = 1 - STRUCTURE_EARNS * misfit - judge.price(other)
