@@ -174,10 +174,10 @@ def measured(folder: Path) -> None:
     )
     columns = ("--data.time", 0, "--data.states", "[1]", "--data.controls", "[2]")
     epithelium = ("fde/file", "--data.path", folder / "epithelium-relaxation.csv", *columns)
+    elements = ("--model.field", "linear", "--model.ordinary", "false")
     for name, *args in (
         ("whole",),
-        ("whole, linear", "--model.field", "linear"),
-        ("before the unloading", "--data.rows", ":938"),
+        ("before the unloading, linear elements", *elements, "--data.rows", ":938"),
     ):
         fitted = fit(*epithelium, *args, fresh=False)
         found = f"{1 - fitted.test()['test/relative_mse']:.4f}, by {fitted.equation}"
