@@ -38,7 +38,9 @@ def true_coefficients(system: flows.DynSys) -> tuple[int, np.ndarray] | None:
     """The degree and the coefficients, if it is an autonomous polynomial of 3 or 4 states."""
     if len(system.ic) not in (3, 4):
         return None
-    points = np.random.default_rng(0).normal(size=(200, len(system.ic)))
+    # Wide enough to cross any kink that the attractor does.
+    reach = 3 * (1 + abs(np.array(system.ic)))
+    points = reach * np.random.default_rng(0).normal(size=(200, len(reach)))
     rates = np.array([system.rhs(point, float(k)) for k, point in enumerate(points)], float)
     for degree in (2, 3):
         found = np.linalg.lstsq(table := monomials(points, degree), rates)[0]
