@@ -120,7 +120,7 @@ def _batch_loss(study: OrdinaryStudy, model: Model, graphed: bool) -> tuple[Call
     )
     gc.collect()  # an older graph that was freed during the capture would break it
     with torch.autocast("cuda", enabled=False):
-        return torch.cuda.make_graphed_callables(loss, example), len(table), count  # type: ignore[return-value]
+        return torch.cuda.make_graphed_callables(loss, example), len(table), count
 
 
 def second_order(now: Standing, iterations: int = 12, whole: bool = False) -> tuple[Model, float]:
@@ -228,7 +228,11 @@ def with_midpoints(teacher: Model, doublings: int, data: Trajectories) -> Trajec
     known = torch.nonzero(first.flatten(1).isfinite().all(1))[:, 0]
     paths[~first.flatten(1).isfinite().all(1), 1:] = math.nan
     for rows in known.split(max(1, 2**15 // first[0].numel())) if len(known) else ():
-        given = {"times": intervals[rows], "states": paths[rows], "context": torch.ones_like(rows)}
+        given: dict[str, Any] = {
+            "times": intervals[rows],
+            "states": paths[rows],
+            "context": torch.ones_like(rows),
+        }
         short = replace(data, control=data.control.take(owner[rows]), **given)
         paths[rows] = forecast(teacher, short, None if data.grid else TIGHTEST, device).to(
             paths.dtype

@@ -95,7 +95,9 @@ def _constant_sums(study: OrdinaryStudy) -> np.ndarray:
     options = itertools.product(WEIGHTS, repeat=count) if count <= MOST_SUMMED else [[1] * count]
     weights = np.array(sorted(options, key=lambda w: (np.abs(w).sum(), -sum(w))), float)
     weights = weights[np.count_nonzero(weights, 1) > 1]
-    apart, adjacent = (np.linalg.qr(part, "r").T / len(part) ** 0.5 for part in (away, moves))
+    apart, adjacent = (
+        np.transpose(np.linalg.qr(part, "r")) / len(part) ** 0.5 for part in (away, moves)
+    )
     allowed = (NOISE_ALLOWED + 2 / len(moves) ** 0.5) / 2
 
     def unsteadiness(weights: np.ndarray) -> np.ndarray:

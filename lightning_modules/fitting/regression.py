@@ -87,7 +87,7 @@ class Response:
         if not np.isfinite(table).all():
             return None
         # In a window's triangular form, the starts take up the first rows, and δf the next ones.
-        table = np.linalg.qr(table, "r")[:, count:, count:]
+        table = np.asarray(np.linalg.qr(table, "r"))[:, count:, count:]
         blocks = np.ascontiguousarray(table[:, :points, :points].mT)
         width = table.shape[-1] - points
         beyond = np.linalg.qr(table[:, points:, points:].reshape(-1, width), "r")

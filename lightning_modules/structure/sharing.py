@@ -72,7 +72,7 @@ def _conserving(fit: Fit, sums: np.ndarray) -> Fit:
 
 def _shortened(fit: Fit, sums: np.ndarray) -> Fit:
     contest = Contest(fit)
-    tried = set()
+    tried: set[tuple] = set()
     while len(tried) < MOST_TRIED:
         model = contest.best.model
         for name, reactions in _changes(model, sums.shape[1]):

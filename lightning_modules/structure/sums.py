@@ -271,4 +271,4 @@ def _triangle(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.n
     table[:-1, :rows] = columns / norms[:, None]
     table[:-1, rows:-1] = 1e-12 * np.eye(count)
     table[-1, :rows] = target
-    return np.linalg.qr(table.T, "r"), norms
+    return np.asarray(np.linalg.qr(table.T, "r")), norms

@@ -118,9 +118,9 @@ def reselected(
         price = judge.price(fit)
         propose = _proposer(fit, library, floor)
         for caution in (1, 4):  # where a change fails, a smaller one may still be sound
-            if (other := propose(caution * price)) is None:
+            if (proposal := propose(caution * price)) is None:
                 return fit
-            other = other.minimised(iterations, tolerance=fit.precision, floor=floor / 100)
+            other = proposal.minimised(iterations, tolerance=fit.precision, floor=floor / 100)
             if judge.prefers(other, fit, price, floor) and confirmed(other.model, fit.model):
                 break
             if caution > 1 or judge.cost(other.model) <= judge.cost(fit.model):
@@ -146,7 +146,7 @@ def _proposer(fit: Fit[R], library: Library, floor: float) -> Callable[[float], 
     total = shift.T @ normal.total @ shift
     # The other parameters stay in whatever the terms, so they are eliminated.
     others = np.flatnonzero(~mine & (vector > low) & (vector < high))
-    kept = [*np.flatnonzero(mine), -1]
+    kept = np.append(np.flatnonzero(mine), -1)
     norms = np.sqrt(total.diagonal()[others] + 1e-300)[:, None]
     inverse = np.linalg.pinv(total[np.ix_(others, others)] / norms / norms.T, hermitian=True)
     follow = inverse @ (total[np.ix_(others, kept)] / norms) / norms
