@@ -62,7 +62,7 @@ class WrittenStudy(Study):
     """Subclasses say how their kind is fitted. The memo's "given" model, if any, has guesses."""
 
     # Of the search for optima, at most.
-    rounds = 12
+    rounds = 8
 
     @property
     def written(self) -> Written:

@@ -146,12 +146,17 @@ class Search:
             )
         return [fit for fit in fits if math.isfinite(fit.loss)][:FOLLOWED]
 
+    @staticmethod
+    def _varies(turn: int, best: Optimum | None) -> bool:
+        """Whether this round begins near the best, whose finding again is then no evidence."""
+        return turn > 2 and turn % 2 == 1 and best is not None and best.fit.mean <= HOPELESS
+
     def _round(self, turn: int, best: Optimum | None) -> list[Optimum]:
         """Short windows can mislead, so some rounds begin higher. Later ones also vary the best."""
         level = (0, len(self.rungs) - 1, min(1, len(self.rungs) - 1))[turn % 3]
         if turn == 0 and self.matching:
             level, guesses = -1, self._guesses(self.matching, turn)
-        elif turn > 2 and turn % 2 and best and best.fit.mean <= HOPELESS:
+        elif best and self._varies(turn, best):
             level, guesses = best.level, self._near_to(best.fit, turn)
         else:
             guesses = self._guesses(self.rungs[level], turn)
@@ -180,7 +185,8 @@ class Search:
                 ends = (end for start, end in alike if start.ties(first) and _near(start, first))
                 last = next(ends, None) or self._climb(first)
                 begun.append((first, last))
-                found += [last] * math.isfinite(last.fit.loss)
+                again = self._varies(turn, leader) and leader is not None and leader.ties(last)
+                found += [last] * (math.isfinite(last.fit.loss) and not again)
             if found and self._settled(found, turn):
                 break
         found.sort(key=lambda optimum: optimum.rank)
