@@ -63,6 +63,11 @@ class Decades:
     def middle(self) -> np.ndarray:
         return np.exp(self._inverse @ self._right)
 
+    @property
+    def expected(self) -> np.ndarray:
+        """The sizes of the named parameters."""
+        return self.middle[: self.parts[0]]
+
     def draw(self, random: np.random.Generator, count: int, widened: float) -> np.ndarray:
         """(count, unknowns) sizes, each with a further scatter of `widened` powers of e."""
         right = self._right + random.uniform(-1, 1, (count, len(self._right)))

@@ -23,6 +23,8 @@ from lightning_modules.thresholds import HOPELESS, TINY, WHITE
 DRAWN, FOLLOWED = 8, 6
 # The search ends once so many guesses have led to the best optimum, if that leaves only noise.
 AGREEING = 3
+# A guess is taken to be right within so many powers of e, so that no parameter runs off.
+TRUSTED = 5.0
 SIGNS = "signs"
 
 
@@ -51,13 +53,26 @@ def accurate(fit: Fit) -> Fit:
     return closer if math.isfinite(closer.loss) else fit
 
 
-def downhill(fit: Fit, iterations: int = 25) -> Fit:
+def downhill(
+    fit: Fit, iterations: int = 25, sizes: np.ndarray | None = None, tolerance: float | None = None
+) -> Fit:
+    """With their expected `sizes`, the named parameters may grow only so much beyond those.
+
+    A rate that the data would like to be infinite, as an overflow's, would make the system stiff.
+    """
+    named = fit.model.parameters[NAMED]
+    if sizes is not None:
+        reach = GROWTH * np.maximum(abs(named.values), sizes)
+        bounds = {"low": np.maximum(named.low, -reach), "high": np.minimum(named.high, reach)}
+        fit = fit.of(fit.model.changed(NAMED, **bounds))
     for _ in range(3):
-        fit = fit.minimised(iterations, tolerance=fit.precision / 4, damping=1e-4)
+        fit = fit.minimised(iterations, tolerance=tolerance or fit.precision / 4, damping=1e-4)
         if (closer := accurate(fit)) is fit:
             break
         fit = closer
-    return fit
+    return (
+        fit if sizes is None else fit.of(fit.model.changed(NAMED, low=named.low, high=named.high))
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +105,13 @@ class Search:
             return fit
         signs, logs = np.sign(values), np.log(abs(values))
         ends = np.log(np.sort([signs * low, signs * high], 0).clip(min=1e-300))
-        block = Block.of(logs, free, np.fmax(ends[0], logs - 25), np.fmin(ends[1], logs + 25))
+        block = Block.of(logs, free, np.fmax(ends[0], logs - 25), np.fmin(ends[1], logs + 25), logs)
         model = Model(self._logarithmic.system, fit.model.parameters).with_block(NAMED, block)
-        model = model.with_block(SIGNS, Block.of(signs, free=False))
-        found = fit.of(model).minimised(25, NAMED, tolerance=3e-3, damping=0.1)
+        found = fit.of(model.with_block(SIGNS, Block.of(signs, free=False)))
+        for _ in range(2):  # the pull of the guess is against a loss that the first pass lowers
+            precision = found.loss / found.noise.effective / TRUSTED**2
+            found = found.of(found.model.changed(NAMED, precision=precision))
+            found = found.minimised(12, NAMED, tolerance=3e-3, damping=0.1)
         values = (signs * np.exp(found.model.parameters[NAMED].values)).clip(low, high)
         natural = fit.model.with_vector(found.model.parameters.vector).changed(NAMED, values=values)
         return replace(found, model=natural)
@@ -103,7 +121,10 @@ class Search:
         fit = self._by_decades(fit)
         if self.model.system.hides_states and len(fit.starts) > self._longest_windows:
             return fit
-        return downhill(fit)
+        return self._downhill(fit)
+
+    def _downhill(self, fit: Fit) -> Fit:
+        return downhill(fit, sizes=self.decades.expected)
 
     @cached_property
     def _longest_windows(self) -> int:
@@ -195,7 +216,7 @@ class Search:
 
     def _climb(self, first: Optimum) -> Optimum:
         fit = first.fit if first.level >= 0 else downhill(self.rungs[0](first.fit.model, None))
-        improve = self._improved if self.model.system.hides_states else downhill
+        improve = self._improved if self.model.system.hides_states else self._downhill
         return Optimum(*climbed(self.rungs, fit, improve, max(0, first.level)))
 
     def _settled(self, found: list[Optimum], turn: int) -> bool:
@@ -210,7 +231,7 @@ class Search:
     def _surprise(self, optimum: Optimum) -> float:
         """How far its parameters are from the user's guesses and the expected sizes and signs."""
         named = optimum.fit.model.parameters[NAMED]
-        expected = np.where(named.centre != 0, named.centre, self.decades.middle[: len(named.low)])
+        expected = np.where(named.centre != 0, named.centre, self.decades.expected)
         distances = np.log(abs(named.values / expected) + 1e-300) ** 2
         return float(distances.sum() + 100 * (named.values * expected < 0).sum())
 

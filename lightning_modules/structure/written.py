@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -46,6 +47,10 @@ def _sizes(study: WrittenStudy) -> Sizes:
     return Sizes(known, outputs, (max(times[0], 1e-12 * times[1]), times[1]))
 
 
+def _decades(study: WrittenStudy) -> Decades:
+    return study.remembered("decades", lambda: Decades(*study.written, _sizes(study)))
+
+
 def _with_past(study: WrittenStudy, model: Model) -> Model:
     """A delayed control may have been held before the record, or switched on with it."""
     data = study.observed()
@@ -63,7 +68,7 @@ def _with_past(study: WrittenStudy, model: Model) -> Model:
 def optima(study: WrittenStudy) -> list[Optimum]:
     def search() -> list[Optimum]:
         model, unknowns = study.written
-        decades, system = Decades(model, unknowns, _sizes(study)), model.system
+        decades, system = _decades(study), model.system
         # A hidden state's errors are measured against its own size, of which this is a guess.
         guessed = np.split(decades.middle, decades.parts)[1] / 10
         spread = np.where(
@@ -91,7 +96,8 @@ def _interpolated(study: WrittenStudy, optimum: Optimum) -> Fit:
     best, rung = fit, study.rungs(most=SEARCHED)[optimum.level]
     for name in ("hold", "linear") if fit.starts.size else ():
         model = fit.model.where(degree=INTERPOLATIONS[name])
-        trial = downhill(replace(rung(model, None), starts=fit.starts))
+        trial = replace(rung(model, None), starts=fit.starts)
+        trial = downhill(trial, sizes=_decades(study).expected)
         if trial.loss < min(best.loss, fit.loss * math.exp(-judge.price(fit))):
             best = trial
     return best
@@ -101,7 +107,7 @@ def _with_networks(study: WrittenStudy, fit: Fit, attempt: int) -> Model:
     """In place of the silent ones, each scaled to its arguments along the fit."""
     model, evaluator, networks = fit.model, Evaluator(fit.model), []
     leaves = evaluator.leaves(study.inputs_along(fit))
-    sizes = Decades(study.written.model, study.written.unknowns, _sizes(study))
+    sizes = _decades(study)
     expected = np.split(sizes.middle, sizes.parts)[2]
     hidden = [study.options["width"] or WIDTH] * int(np.max(study.options["depth"] or 1))
     for index, (name, _, _, args, value) in enumerate(study.written.unknowns):
@@ -192,6 +198,7 @@ def polished(study: WrittenStudy, model: Model, whole: bool) -> tuple[Model, flo
     if Population.of(model).places:
         fit = population.spread_fitted(fit)[0]
     else:
-        fit = climbed(study.rungs(whole), downhill(fit), downhill, level)[0]
-        fit = fit.minimised(10, tolerance=1e-9)  # so that the printed digits are the optimum's
+        improve = partial(downhill, sizes=_decades(study).expected)
+        fit = climbed(study.rungs(whole), improve(fit), improve, level)[0]
+        fit = improve(fit, 10, tolerance=1e-9)  # so that the printed digits are the optimum's
     return _for_forecasts(study, fit), fit.mean
