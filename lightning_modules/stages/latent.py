@@ -16,7 +16,7 @@ from lightning_modules.structure.linear import latent_linear, measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
 from lightning_modules.structure.shooting import leaves_misfit
-from lightning_modules.thresholds import STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
+from lightning_modules.thresholds import RICHER, STRUCTURE_EARNS, TINY, UNSEEN_WORTH, WHITE
 
 # A model that does this many times better than a linear one has found what the linear one lacks.
 FAR = 100
@@ -97,11 +97,8 @@ def _terms_wanted(now: Standing) -> bool:
         return True
     if not _misfit(now) or (terms := latent.terms(now.study)) is latent.statics(now.study):
         return False
-    if not _network_wanted(now):
-        return True
-    network = _network(now)
-    fits = STRUCTURE_EARNS * terms.fit.mean < network.fit.mean
-    return fits and terms.error < STRUCTURE_EARNS * network.error
+    expected = max(terms.error, OVERFIT * terms.fit.mean)
+    return not _network_wanted(now) or expected < (1 - RICHER) * _network(now).error
 
 
 PROPOSERS = (

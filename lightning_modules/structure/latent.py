@@ -106,8 +106,7 @@ def _members(study: Study) -> list[Fit[Simulation]]:
         fit = couplings.with_network(base, record, seed + index)
         return fit.model, fit.starts
 
-    # Terms that only approximate err in other places than a network, which a median gains from.
-    fits = [first.fit, *([terms(study).fit] if terms(study).error < first.error else [])]
+    fits = [first.fit]
     for count in (3, couplings.STARTS):
         found = ranks.candidates(member, range(len(fits), count))
         fits += [replace(first.fit, model=model, starts=starts) for model, starts in found]
@@ -129,8 +128,7 @@ def networks(study: Study) -> Judged:
     fits = _members(study)
     if _median_gains(fits, record):
         return judged(median_of(fits), record)
-    own = (judged(fit, record) for fit in fits if fit is not terms(study).fit)
-    return min(own, key=lambda each: each.error)
+    return min((judged(fit, record) for fit in fits), key=lambda each: each.error)
 
 
 def completed(found: Judged, study: Study) -> Judged:
