@@ -37,10 +37,9 @@ KINETICS = {
     ),
 }
 TANKS = """
-spill = k5*max(upper - top, 0)
-upper' = k2*u - k1*sqrt(upper) - spill
-lower' = k1*sqrt(upper) - k3*sqrt(lower) - k4*lower + share*spill - k6*max(lower - 10, 0)
-y = min(lower, 10)
+spill = max(upper - 10, 0)
+upper' = k2*u - k1*sqrt(upper) - k5*spill
+y' = k4*sqrt(upper) - k3*sqrt(y) - k7*y + k6*spill - k8*max(y - 10, 0)
 """
 # Rates of x_0, x_1 and so on; true constants; the start; the duration; the number measured.
 PROBLEMS = {
