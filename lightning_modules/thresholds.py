@@ -44,7 +44,5 @@ FEWEST_FOR_NETWORK = 100
 NETWORK_SLACK = 100
 # A fractional fit's error below which no term, and no network, is worth adding.
 TERM_FLOOR, NETWORK_FLOOR = 1e-12, 1e-9
-# Each of a PDE's coefficients costs shooting a roll-out.
-MOST_SHOT_TERMS = 12
 # A doubling of the samples that does not cut the error to this share is the last.
 WORTH_ANOTHER = 0.8

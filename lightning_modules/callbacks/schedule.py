@@ -194,6 +194,7 @@ class Schedule(Callback):
             or judge.confirms(trial, best, stage.leeway)
             or not now.winner
         )
+        kept = kept and not (now.winner and now.study.drifts(trial, best))
         if self.deliverable and trial.score.diverged == 1:
             self._fall_back("diverged in validation")
         if kept:

@@ -22,7 +22,10 @@ from lightning_modules.fields.library import (
 )
 from lightning_modules.fields.system import Model, System
 from lightning_modules.fitting.fit import Fit
+from lightning_modules.fitting.forecast import forecast
+from lightning_modules.fitting.judge import Trial
 from lightning_modules.fitting.matching import Samples, features, regression
+from lightning_modules.fitting.metrics import score_of
 from lightning_modules.fitting.simulation import (
     Simulation,
     anchored,
@@ -38,11 +41,13 @@ from lightning_modules.fitting.windows import (
     staggered,
     validating,
 )
-from lightning_modules.flows.ordinary import OrdinaryFlow
+from lightning_modules.flows.ordinary import LOOSEST, OrdinaryFlow
 from lightning_modules.options import for_axes
-from lightning_modules.thresholds import FEWEST_TO_JUDGE, TINY
+from lightning_modules.thresholds import FEWEST_TO_JUDGE, TINY, UNSEEN_WORTH
 
 REGRESSION_ROWS = 2**16
+# The samples in a run that shows whether a model drifts, and the most such runs.
+LONG_RUN, MOST_LONG_RUNS = 2**13, 4
 # For the parameters' intervals: the samples in a window, and the entries of the Jacobian.
 LONGEST_WINDOW, MOST_SENSITIVITIES = 640, 2**23
 # Windows are this many times longer where fitted hidden starts would absorb slow modes.
@@ -168,6 +173,24 @@ class OrdinaryStudy(Study):
         if splits.held_out is None or splits.validation is splits.whole:
             return staggered(validating(splits), self.structure.window, self.history)
         return self._into_held_out(strict=False)
+
+    def drifts(self, new: Trial, old: Trial) -> bool:
+        """Without controls a long run loses its phase, whatever the model."""
+        data = self.observed(whole=True)
+        system = new.model.system
+        free = system.hides_states or system.networks
+        if data.grid or system.statements or not (free and system.controls):
+            return False
+        if data.times.shape[1] <= 2 * self.structure.window:
+            return False
+        runs = data.windows(LONG_RUN, self.history, MOST_LONG_RUNS)
+        weights = self.weights(new.model, runs.states.numpy())
+
+        def error(model: Model) -> float:
+            return score_of(forecast(model, runs, LOOSEST).numpy(), runs, weights).error
+
+        own = error(new.model)
+        return own > UNSEEN_WORTH**2 * new.score.error and own > UNSEEN_WORTH * error(old.model)
 
     def held_out_windows(self) -> Trajectories:
         """As the validation's, but scored on held-out samples alone however few those are."""

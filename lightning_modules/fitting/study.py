@@ -184,5 +184,9 @@ class Study(ABC):
             shown = predicted.where(~(beyond & predicted.isfinite()), data.states)
         return score_of(shown.numpy(), predicted_part(data, model), weights), predicted
 
+    def drifts(self, new: Trial, old: Trial) -> bool:
+        """Whether `new` strays in runs that are longer than validation's, where `old` does not."""
+        return False
+
     def trial(self, model: Model) -> Trial:
         return Trial(model, self.validated(model)[0])

@@ -21,8 +21,6 @@ def shooting_stage(study: OrdinaryStudy, name: str, network: bool = False, **rul
         fit = shoot(now.study, now.model, lengths[now.epoch], 10)
         return fit.model, fit.mean
 
-    if study.structure.domain:  # smoothed validation data share the bias that it removes
-        return SolveStage(name=name, solve=solve, leeway=UNSEEN_WORTH, **rules)
     rules = {"goal": study.options["threshold"]} | rules
     return SolveStage(name=name, solve=solve, epochs=len(lengths), patience=2, **rules)
 
