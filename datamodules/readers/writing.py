@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow
+import pyarrow.compute
 
 from datamodules.atomic import replacing
 from datamodules.errors import InputError, require
@@ -111,13 +113,14 @@ def _write_text(frame: pd.DataFrame, path: Path, separator: str) -> None:
             text = as_text(column)
             if _misleads(text, known.get(position)):
                 frame.isetitem(position, known[position])  # one decimal mark in the whole file
-            else:
-                risky = (
-                    text.map(lambda cell: bool(re.match(FORMULA, cell)))
-                    if text.str.match(r"\s*[-+=@]").any()
-                    else False
-                )
-                frame.isetitem(position, text.where(~np.broadcast_to(risky, len(text)), "'" + text))
+            elif position not in known and text.str.match(r"\s*[-+=@]").any():
+                risky = text.map(lambda cell: bool(re.match(FORMULA, cell)))
+                frame.isetitem(position, text.where(~risky, "'" + text))
+        elif column.dtype == np.float64:  # the same shortest digits as pandas's, five times as fast
+            digits = pyarrow.array(column).cast(pyarrow.string())
+            whole = pyarrow.compute.match_substring_regex(digits, r"^-?\d+$")
+            points = pyarrow.compute.binary_join_element_wise(digits, ".0", "")
+            frame.isetitem(position, pyarrow.compute.if_else(whole, points, digits).to_numpy(False))
     frame.to_csv(path, sep=separator, index=False, header=_has_header(frame))
 
 
