@@ -54,7 +54,7 @@ class Fitted:
 
     @property
     def stages(self) -> str:
-        lines = [line for line in self.summary.splitlines() if line.startswith("  ")]
+        lines = [line for line in self.summary.splitlines() if re.match(r"  \S", line)]
         return ", ".join(line[:36].strip() for line in lines if "not kept" not in line)
 
     @property

@@ -31,6 +31,8 @@ from lightning_modules.reporting.verdict import LONE
 GROUPS, FEWEST = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4), 24
 # Forecasts from a history with fresh noise, and with moved parameters.
 RESAMPLES, MOST_MOVES = 24, 16
+# The share of a standard error that is moved. A whole one would leave a curved valley of the loss.
+NUDGE = 0.01
 # No change of a start or a parameter moves a forecast further than this many deviations.
 FURTHEST = 2.0
 # In training ranges: how far outside it a model is still trusted. Beyond, its error is taken to
@@ -124,15 +126,15 @@ def half_width(
     def noise_at(states: Tensor) -> np.ndarray:
         return noise * growth.at(states.numpy()) if growth else noise
 
-    def apart(others: Tensor) -> np.ndarray:
-        distances = np.nan_to_num(abs(others - predicted).numpy() / spread, nan=FURTHEST)
+    def apart(others: Tensor, share: float = 1.0) -> np.ndarray:
+        distances = np.nan_to_num(abs(others - predicted).numpy() / spread / share, nan=FURTHEST)
         return np.square(distances.clip(max=FURTHEST))
 
     def per_sample(values: np.ndarray) -> np.ndarray:
         return values.reshape(*values.shape[:2], *[1] * len(data.grid), -1)
 
     misfit = per_sample(_misfit(table, _lead(data)))
-    moved = sum(apart(forecast(other, data)) for other in _neighbours(model, table))
+    moved = sum(apart(forecast(other, data), NUDGE) for other in _neighbours(model, table))
     # A rival is linear. A network in a checkpoint could name a class to import.
     if "rival" in table and not (other := from_plain(table["rival"])).networks:
         kernel.check(other)
@@ -169,12 +171,12 @@ def _misfit(table: dict[str, Any], lead: np.ndarray) -> np.ndarray:
 
 
 def _neighbours(model: Model, table: dict[str, Any]) -> list[Model]:
-    """The model with its parameters moved by a standard error, in each direction."""
+    """The model with its parameters moved by a share of a standard error, in each direction."""
     values, low, high, *_ = unknowns(model)
     found = []
     for move in table.get("moves", []):
         vector = values.copy()
-        vector[table["places"]] += move
+        vector[table["places"]] += NUDGE * np.array(move)
         found.append(model.with_vector(vector.clip(low, high)))
     return found
 

@@ -59,7 +59,7 @@ class _Printer:
     def _constant(self, expr: Expr) -> tuple[float, int] | None:
         """The value and the digits of an expression that holds nothing but numbers."""
         if expr.op == "number":
-            return expr.value, 12
+            return expr.value, max([DIGITS, *self._digits.values()])
         leaves = [node for node in nodes([expr]) if not node.args]
         if self._marked in leaves or any(k.op not in ("number", "parameter") for k in leaves):
             return None

@@ -114,7 +114,7 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     rival = bands.rival(linear) if lone and linear.error() < LONE * error else {}
     facts = {
         "report": report | {key: given[key] for key in OPTIONAL if given.get(key, []) != []},
-        "digits": _digits(model, parameters),
+        "digits": _digits(model, parameters, doubt),
         "errors": bands.calibrate(own, unseen, study.growth, doubt, lone) | rival,
         "network_share": network_share(model, study, fit),
         **ranges,
@@ -263,9 +263,23 @@ def _parameters(
     }
 
 
-def _digits(model: Model, parameters: Mapping[str, Any]) -> list[int]:
-    """For each entry of the model's vector."""
-    return [digits_of(parameters.get(label or "")) for label in equations.labels(model)]
+def _digits(model: Model, parameters: Mapping[str, Any], doubt: Uncertainty | None) -> list[int]:
+    """For each entry of the model's vector.
+
+    Numbers that nearly cancel are each known far less well than they must be written, so the digits
+    go as far as the interval that is left when all others are given.
+    """
+    digits = [digits_of(parameters.get(label or "")) for label in equations.labels(model)]
+    if doubt is None:
+        return digits
+    norms = np.sqrt(doubt.covariance.diagonal().clip(min=1e-300))
+    correlation = doubt.covariance / norms / norms[:, None]
+    reaches = 2 * norms / np.sqrt(np.linalg.pinv(correlation).diagonal().clip(min=1))
+    values = model.parameters.vector[doubt.places]
+    for place, value, reach in zip(doubt.places, values, reaches, strict=True):
+        needed = earned_digits(value, value - 2 * reach, value + 2 * reach, equations.DIGITS)
+        digits[place] = max(digits[place], needed)
+    return digits
 
 
 def digits_of(parameter: Mapping[str, Any] | None) -> int:
