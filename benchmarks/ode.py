@@ -1,19 +1,15 @@
 """FNODE on ODEs, generated and measured.
 
-python benchmarks/ode.py [lorenz] [forced] [imperfect] [bands] [lynx] [silverbox] [tanks]
-    [stretches] [picture] [--data FOLDER]
+python benchmarks/ode.py [lorenz] [imperfect] [lynx] [stretches] [picture] [--data FOLDER]
 """
 
 import argparse
-import statistics
-from dataclasses import replace
 from pathlib import Path
 
 import cases
 import pandas as pd
 from baselines.common import error
 from harness import WORK, command, fit, header, row
-from systems import COLUMNS, FORCED
 
 from datamodules import OrdinaryData
 from lightning_modules import load
@@ -52,59 +48,14 @@ def imperfect() -> None:
     cubic("2-D cubic", variants)
 
 
-def forced() -> None:
-    header("System", "MSE / variance, new trajectories", "Network's share", "Seconds")
-    for name, system in FORCED.items():
-        system.save(WORK / "train.csv", 30, seed=0)
-        system.save(WORK / "new.csv", 20, seed=1)
-        fitted = fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS)
-        found = fitted.test("--data.path", WORK / "new.csv")
-        row(name, found["test/relative_mse"], found["network_share"], fitted.seconds)
-
-
-def bands() -> None:
-    header("System, 5 % noise", "Held by the 90 % band, from 1 row", "from 50 rows")
-    for name in ("pendulum", "tanks"):
-        FORCED[name].save(WORK / "train.csv", 20, seed=0, noise=0.05)
-        FORCED[name].save(WORK / "new.csv", 20, seed=1, noise=0.05)
-        fitted, new, shares = (
-            fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS),
-            pd.read_csv(WORK / "new.csv"),
-            [],
-        )
-        for context in (1, 50):
-            options = (
-                "--data.path",
-                WORK / "new.csv",
-                "--data.context",
-                context,
-                "--interval",
-                0.9,
-                "--output",
-                WORK / "band.csv",
-            )
-            command("predict", "--ckpt_path", fitted.checkpoint, *options, fresh=False)
-            band = pd.read_csv(WORK / "band.csv").dropna()
-            shares.append(
-                statistics.mean(
-                    new[s][band.index].between(band[f"{s}_low"], band[f"{s}_high"]).mean()
-                    for s in "xy"
-                )
-            )
-        row(name, *shares)
-
-
-def picture() -> None:
+def picture(folder: Path) -> None:
     """The README's, written to the present folder."""
-    system = replace(FORCED["friction"], time_unit=1.0, state_unit=1.0)
-    system.save(WORK / "train.csv", 20, seed=0, noise=0.05)
-    system.save(WORK / "new.csv", 3, seed=1, noise=0.05)
-    saved = (
-        "--ckpt_path",
-        fit("fnode/file", "--data.path", WORK / "train.csv", *COLUMNS).checkpoint,
-    )
-    given = ("--data.path", WORK / "new.csv", "--data.context", 40, "--interval", 0.9)
-    command("predict", *saved, *given, "--output", WORK / "out.csv", "--plot", "prediction.png")
+    columns = ("--data.time", "t", "--data.states", "y", "--data.controls", "u")
+    fitted = fit("fnode/file", "--data.path", folder / "machines/dryer-train.csv", *columns)
+    print(fitted.summary)
+    given = ("--data.path", folder / "machines/dryer-test.csv", "--data.rows", ":250")
+    given += ("--data.context", 50, "--interval", 0.9, "--output", WORK / "out.csv")
+    command("predict", "--ckpt_path", fitted.checkpoint, *given, "--plot", "prediction.png")
 
 
 def lynx(folder: Path) -> None:
@@ -122,49 +73,6 @@ def lynx(folder: Path) -> None:
     row(fitted.equation, 1 - fitted.test()["test/mse"] / variance, fitted.seconds)
 
 
-def silverbox(folder: Path) -> None:
-    path = folder / "silverbox.csv"
-    options = (
-        "--data.path",
-        path,
-        "--data.dt",
-        1 / 610.35,
-        "--data.states",
-        "V2",
-        "--data.controls",
-        "V1",
-    )
-    fitted = fit("fnode/file", *options, "--data.rows", "40650:105712")
-    errors = [
-        fitted.test("--data.path", path, "--data.rows", rows, "--data.context", 50)["test/rmse"]
-        for rows in ("105712:127400", "100:40575")
-    ]
-    header("Silverbox", "Multisine, mV", "Arrow, mV", "Seconds")
-    row(fitted.equation, *(1000 * error for error in errors), fitted.seconds)
-
-
-def tanks(folder: Path) -> None:
-    header("Cascaded Tanks, seed", "RMSE, V", "Seconds", "Stages kept")
-    path = ("--data.path", folder / "cascaded-tanks.csv")
-    for seed in range(3):
-        fitted = fit(
-            "fnode/file",
-            *path,
-            "--data.dt",
-            4,
-            "--data.states",
-            "yEst",
-            "--data.controls",
-            "uEst",
-            "--seed_everything",
-            seed,
-        )
-        found = fitted.test(
-            *path, "--data.states", "yVal", "--data.controls", "uVal", "--data.context", 50
-        )
-        row(seed, found["test/rmse"], fitted.seconds, fitted.stages)
-
-
 def stretches(folder: Path) -> None:
     """Free runs of 0.5 s, after 50 rows of history, from every 10th row of the last fifth."""
     header("File", "RMSE / spread", "The same, linear field", "Ratio", "Seconds")
@@ -179,11 +87,11 @@ def stretches(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["lorenz", "forced", "imperfect", "bands"])
+    parser.add_argument("tables", nargs="*", default=["lorenz", "imperfect"])
     parser.add_argument("--data", type=Path, help="the folder of the measured files")
     args = parser.parse_args()
-    generated = {table.__name__: table for table in (lorenz, forced, imperfect, bands, picture)}
-    measured = {table.__name__: table for table in (lynx, silverbox, tanks, stretches)}
+    generated = {table.__name__: table for table in (lorenz, imperfect)}
+    measured = {table.__name__: table for table in (lynx, stretches, picture)}
     for name in args.tables:
         generated[name]() if name in generated else measured[name](args.data)
 

@@ -143,7 +143,8 @@ def files(folder: Path) -> None:
             "[0.64,0.16,0.2]",
         )
         fitted = fit("fnode/file", "--data.path", folder / name, *options)
-        printed = sorted(map(float, re.findall(r"([\d.e]+) usol", fitted.equation)))
+        printed = sorted(map(float, re.findall(r"([\d.e]+)\*usol", fitted.equation)))
+        printed = sorted([*printed, *[1.0] * len(re.findall(r"[-+=] -?usol", fitted.equation))])
         off = (
             100 * float(np.abs(np.divide(printed, truth) - 1).max())
             if len(printed) == 2
