@@ -28,7 +28,7 @@ use() (
     cd project
     rm -rf lightning_logs
     "$work/environment/bin/fieldfit" fit --config fnode/cubic2d --trainer.enable_progress_bar false |
-        grep 'dx/dt = 1 u - 0.1 x^3 + 2 y^3'
+        grep --fixed-strings "x' = u - 0.1*x^3 + 2*y^3"
     "$work/environment/bin/fieldfit" export --output field.onnx \
         --ckpt_path lightning_logs/version_0/checkpoints/best.ckpt
 )
