@@ -1,25 +1,43 @@
-"""Default fits of measured and simulated plants, beside a tuned ARX model.
+"""Default fits of measured and simulated plants, beside tuned ARX, jax-sysid and SysIdentPy.
 
-python benchmarks/machines.py [PLANT ...] --data FOLDER [--seeds 3] [--show]
+python benchmarks/machines.py [PLANT ...] --data FOLDER [--peers PYTHON] [--seeds 3] [--show]
 
 A plant is a measured one, `friction`, or `random-K`; `random` stands for the 30 from 100 on.
-The error is the RMSE of a free run over each test record, after its history. The seconds are of
-CPU time in this process, without the imports.
+The error is the RMSE of a free run over each test record, after its history. The seconds are
+those of fitting and tuning, without the imports.
 """
 
 import argparse
+import pickle
+import subprocess
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import plants
 from baselines import arx
-from harness import header, row
+from harness import WORK, header, row
 from plants import Plant, Run
 
 from lightning_modules import FNODE, fit
 
 RANDOM = [f"random-{seed}" for seed in range(100, 130)]
+PEERS = ("jax-sysid", "SysIdentPy")
+
+
+class Result(NamedTuple):
+    errors: list[float]
+    seconds: float
+    remark: str = ""
+
+
+class Even(NamedTuple):
+    """A test record at the step of training, which a model in discrete time needs."""
+
+    t: np.ndarray
+    history: np.ndarray
+    u: np.ndarray
 
 
 def plant_of(name: str, folder: Path) -> Plant:
@@ -33,54 +51,90 @@ def rmse(predicted: np.ndarray, test: Run, history: int) -> float:
     return float(np.sqrt(np.square(predicted[history:] - truth[history:]).mean()))
 
 
-def by_arx(plant: Plant) -> list[float]:
-    """A test record with another step is interpolated to the one of training."""
-    train = plant.train
-    errors = []
-    models = [arx.tuned(column, train.u) for column in train.y.T]
+def _interpolated(new: np.ndarray, old: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.interp(new, old, column) for column in values.T])
+
+
+def even_tests(plant: Plant) -> list[Even]:
+    step = np.median(np.diff(plant.train.t))
+    found = []
     for test in plant.tests:
-        step = np.median(np.diff(train.t))
         even = np.allclose(np.diff(test.t), step, rtol=0.05)
         t = test.t if even else np.arange(test.t[0], test.t[-1] + step, step)
-        u = test.u[test.t.searchsorted(t, "right") - 1]
-        columns = []
-        for model, y in zip(models, test.y.T, strict=True):
-            known = np.interp(t[t <= test.t[plant.history - 1]], test.t, y)
-            columns.append(np.interp(test.t, t, np.append(known, arx.free_run(model, known, u))))
-        errors.append(rmse(np.column_stack(columns), test, plant.history))
-    return errors
+        history = _interpolated(t[t <= test.t[plant.history - 1]], test.t, test.y)
+        found.append(Even(t, history, test.u[test.t.searchsorted(t, "right") - 1]))
+    return found
 
 
-def by_fieldfit(plant: Plant, seed: int, show: bool, equations: str | None = None) -> list[float]:
+def scored(plant: Plant, paths: list[np.ndarray]) -> list[float]:
+    """The errors of the runs that follow each of `even_tests`' histories."""
+    return [
+        rmse(_interpolated(test.t, even.t, np.vstack([even.history, path])), test, plant.history)
+        for test, even, path in zip(plant.tests, even_tests(plant), paths, strict=True)
+    ]
+
+
+def by_arx(plant: Plant) -> Result:
+    begin = time.perf_counter()
+    models = [arx.tuned(column, plant.train.u) for column in plant.train.y.T]
+    seconds = time.perf_counter() - begin
+    paths = [
+        np.column_stack([arx.free_run(m, y, u) for m, y in zip(models, history.T, strict=True)])
+        for _, history, u in even_tests(plant)
+    ]
+    return Result(scored(plant, paths), seconds)
+
+
+def by_peer(plant: Plant, peer: str, python: Path) -> Result:
+    source, target = WORK / "plant.pickle", WORK / "result.pickle"
+    tests = [(history.tolist(), u.tolist()) for _, history, u in even_tests(plant)]
+    source.write_bytes(pickle.dumps((plant.train.y.tolist(), plant.train.u.tolist(), tests)))
+    script = Path(arx.__file__).with_name("sysid.py")
+    subprocess.run([python, script, peer, source, target], check=True, stdout=subprocess.DEVNULL)
+    seconds, alone, setting, paths = pickle.loads(target.read_bytes())
+    return Result(scored(plant, paths), seconds, f"{peer} took {setting}, alone in {alone:.2g} s.")
+
+
+def by_fieldfit(plant: Plant, seed: int, show: bool, equations: str | None = None) -> Result:
+    begin = time.perf_counter()
     fitted = fit(*plant.train[:3], seed=seed, model=FNODE(equations=equations))
+    seconds = time.perf_counter() - begin
     if show:
         print(fitted.summary()[:2500])
-    paths = (
-        fitted.simulate(None, test.t, test.u, history=test.y[: plant.history])
-        for test in plant.tests
-    )
-    return [rmse(path, test, plant.history) for path, test in zip(paths, plant.tests, strict=True)]
+    errors = []
+    for test in plant.tests:
+        path = fitted.simulate(None, test.t, test.u, history=test.y[: plant.history])
+        errors.append(rmse(path, test, plant.history))
+    return Result(errors, seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plants", nargs="*", default=[*plants.MEASURED, "friction", "random"])
     parser.add_argument("--data", type=Path, required=True, help="the folder of the measured files")
+    parser.add_argument("--peers", type=Path, help="a Python that has jax-sysid and sysidentpy")
     parser.add_argument("--seeds", type=int, default=1, help="the median over this many is given")
     parser.add_argument("--show", action="store_true", help="print each fit's summary")
     args = parser.parse_args()
-    header("Plant", "fieldfit", "Seconds", "Tuned ARX", "Ratio")
+    peers = PEERS if args.peers else ()
+    header("Plant: error, seconds", "fieldfit", "Tuned ARX", *peers, "")
     ratios = []
     for name in (each for word in args.plants for each in (RANDOM if word == "random" else [word])):
         plant = plant_of(name, args.data)
-        begin = time.process_time()
-        errors = np.median([by_fieldfit(plant, seed, args.show) for seed in range(args.seeds)], 0)
-        seconds = (time.process_time() - begin) / args.seeds
-        for error, rival in zip(errors.tolist(), by_arx(plant), strict=True):
-            row(name, error, seconds, rival, error / rival)
-            ratios += [error / rival] * name.startswith("random-")
+        own = [by_fieldfit(plant, seed, args.show) for seed in range(args.seeds)]
+        results = [
+            Result(np.median([each.errors for each in own], 0), np.mean([x.seconds for x in own])),
+            by_arx(plant),
+            *(by_peer(plant, peer, args.peers) for peer in peers),
+        ]
+        cells = (
+            " / ".join(f"{error:.3g}" for error in each.errors) + f", {each.seconds:.3g}"
+            for each in results
+        )
+        row(name, *cells, " ".join(each.remark for each in results).strip())
+        ratios += [results[0].errors[0] / results[1].errors[0]] * name.startswith("random-")
         if name == "friction":
-            row("friction, true form", by_fieldfit(plant, 0, args.show, plants.TRUE_FORM)[0])
+            row("friction, true form", *by_fieldfit(plant, 0, args.show, plants.TRUE_FORM).errors)
     if ratios:
         mean = np.exp(np.log(ratios).mean())
         print(

@@ -3,9 +3,11 @@
 python benchmarks/paper_pde.py [--seconds]
 """
 
+from functools import partial
+
 import cells
 import torch
-from baselines import grids
+from baselines import deeponet, grids
 from baselines.common import error
 from harness import fit, header, row
 
@@ -13,7 +15,11 @@ from datamodules import PartialData
 
 # A network's midpoints for 1000 samples of a PDE take two cores many minutes, so they are left out.
 OURS = {"default": (), "paper/fnode": ("--config", "paper/fnode", "--model.augmentations", 0)}
-PEERS = {"NODE": grids.Ode, "FNO": grids.Operator}
+PEERS = {
+    "NODE": partial(grids.fit, kind=grids.Ode),
+    "FNO": partial(grids.fit, kind=grids.Operator),
+    "DeepONet": deeponet.fit,
+}
 CONDITIONS = {"10": {"trajectories": 10}, "100": {}, "100, 5 % noise": {"noise": 0.05}}
 SYSTEMS = ("kdv", "dr", "ks", "ns")
 CASES = {
@@ -43,7 +49,7 @@ def cell(method: str, case: str, seed: int) -> float:
         forecast = load(fitted.checkpoint).forecast
     else:
         torch.manual_seed(seed)
-        forecast = grids.fit(source.observed(), source.splits.validation, PEERS[method])
+        forecast = PEERS[method](source.observed(), source.splits.validation)
     return error(forecast(test), test, torch.ones(1)) ** 2
 
 

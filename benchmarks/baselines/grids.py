@@ -3,6 +3,7 @@
 Both advance the field by `STRIDE` samples, and are scored at those times alone.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -69,7 +70,7 @@ def fit(data: Trajectories, validation: Trajectories, kind: type[nn.Module]) -> 
         u = part.control(torch.lerp(ends[:, :1], ends[:, 1:], shares))[..., 0].float()
         return model(s.movedim(-1, 1) / spread, u / size).movedim(1, -1) * spread
 
-    def trained(rate: float, seconds: float) -> tuple[Forecast, float]:
+    def trained(rate: float, seconds: float) -> Forecast:
         model, batch = kind(len(data.grid)), max(4, BATCH_POINTS // data.states[0, 0].numel())
 
         def loss() -> Tensor:
@@ -88,8 +89,15 @@ def fit(data: Trajectories, validation: Trajectories, kind: type[nn.Module]) -> 
             return torch.stack(states, 1)
 
         train(model, loss, rate, seconds)
-        return forecast, rate
+        return forecast
 
+    return tuned(trained, validation, spread)
+
+
+def tuned(
+    trained: Callable[[float, float], Forecast], validation: Trajectories, spread: float
+) -> Forecast:
+    """A short trial at each learning rate, and a longer run at the better one."""
     few, unit = strided(validation.take(torch.arange(4))), torch.tensor(spread)
-    best = best_of((trained(rate, TRIAL) for rate in RATES), few, unit)
-    return best_of([best, trained(best[1], FINAL)], few, unit)[0]
+    best = best_of(((trained(rate, TRIAL), rate) for rate in RATES), few, unit)
+    return best_of([best, (trained(best[1], FINAL), best[1])], few, unit)[0]
