@@ -28,7 +28,6 @@ from lightning_modules.fitting.matching import Samples, features, regression
 from lightning_modules.fitting.metrics import score_of
 from lightning_modules.fitting.simulation import (
     Simulation,
-    anchored,
     first_guess,
     fitted_starts,
     tuned,
@@ -231,8 +230,7 @@ class OrdinaryStudy(Study):
         followed = np.flatnonzero(abs(fit.errors).max((1, 2)) < 100)
         if 0 < len(followed) < len(starts):
             fit = Fit(residual.take(followed), model, starts[followed])
-        fit = tuned(fit)
-        return fit if model.system.hides_states else anchored(fit)
+        return tuned(fit)
 
     def whole_fit(self, model: Model) -> Fit[Simulation] | None:
         if model.system.domain:  # its starts are not fitted, so their noise would go uncounted
@@ -246,6 +244,4 @@ class OrdinaryStudy(Study):
         length = LONGEST_WINDOW * (LATENT_STRETCH if system.hides_states else 1)
         length = window if window < Structure().window else length
         fit = self.shooting(model, length, samples, whole=True)
-        weights = self.weights(model, fit.residual.truth)  # with no start anchored
-        residual = replace(fit.residual, weights=weights)
-        return Fit(residual, model, fitted_starts(residual, model, fit.starts, 4))
+        return replace(fit, starts=fitted_starts(fit.residual, model, fit.starts, 4))

@@ -16,6 +16,8 @@ FractionalFit = Fit[Simulation[FractionalFlow]]
 ITERATIONS = 12
 # The mesh's error grows with the solution, and is at most about this share of it.
 MESH_SHARE = 1e-4
+# How many times a first sample may outweigh the others.
+MOST_ANCHOR = 50
 
 
 def settled(fit: FractionalFit) -> FractionalFit:
@@ -53,7 +55,7 @@ def corrected(study: Study, fit: FractionalFit) -> FractionalFit:
     fit = under(fit, residual.weights * shares / shares[residual.seen].min())
     if free_starts(fit) > len(fit.model.system.outputs):  # no forecast starts from one sample
         return fit
-    return anchored(fit, np.flatnonzero(residual.flow.times[:, 0] == 0))
+    return anchored(fit, MOST_ANCHOR, np.flatnonzero(residual.flow.times[:, 0] == 0))
 
 
 def solver_error(fit: FractionalFit) -> float:

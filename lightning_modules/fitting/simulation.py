@@ -155,14 +155,16 @@ def tuned(fit: Fit[Simulation[F]]) -> Fit[Simulation[F]]:
     )
 
 
-def anchored(fit: Fit[Simulation[F]], rows: Rows = slice(None)) -> Fit[Simulation[F]]:
-    """With the first samples weighed up, as far as the errors are misfit and not noise.
+def anchored(fit: Fit[Simulation[F]], most: float, rows: Rows = slice(None)) -> Fit[Simulation[F]]:
+    """With the first samples weighed up, at `most` so many times, as far as errors are misfit.
 
     A forecast starts from that sample. It is off by noise alone, while a misfit is shared by many
     samples, and would otherwise pull the fitted start away from where forecasts begin.
     """
     weights = fit.residual.weights.copy()
-    weights[rows, 0] /= Noise.of(fit.errors, fit.residual.seen, keep=-1).nugget.clip(min=0.02)
+    own = Noise.of(fit.errors, fit.residual.seen, keep=-1).nugget
+    # A noisy state's start would take up the others' misfit, so it is held as the whole is.
+    weights[rows, 0] /= np.minimum(own, fit.noise.nugget).clip(min=1 / most)
     return replace(fit, residual=replace(fit.residual, weights=weights))
 
 

@@ -9,7 +9,6 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit
 from lightning_modules.fitting.noise import Noise
-from lightning_modules.fitting.ordinary import OrdinaryStudy
 from lightning_modules.fitting.simulation import Simulation, first_guess, fitted_starts, tuned
 from lightning_modules.thresholds import TINY, WHITE
 
@@ -30,15 +29,6 @@ BEGINNINGS = 24
 PRIOR_SAMPLES = 4
 # Standard errors by which white errors may seem correlated.
 DEVIATIONS = 2.5
-
-
-def unanchored(
-    study: OrdinaryStudy, model: Model, length: int, samples: int, whole: bool = False
-) -> Fit:
-    """Windows whose weights owe nothing to the model, so that others can be compared on them."""
-    fit = study.shooting(model, length, samples, whole)
-    weights = study.weights(model, fit.residual.truth)
-    return replace(fit, residual=replace(fit.residual, weights=weights))
 
 
 def exact(fit: Fit) -> bool:

@@ -28,7 +28,6 @@ from lightning_modules.structure.contest import (
     fitted,
     is_noise,
     price_of,
-    unanchored,
 )
 from lightning_modules.structure.sharing import with_sharing
 from lightning_modules.structure.shooting import WINDOWS, window_lengths
@@ -79,7 +78,7 @@ def best_formula(study: OrdinaryStudy, start: Model) -> Fit:
         contest = contest.moved(contest.best)
         search.improve(contest, ROUNDS)
     if int(study.observed().lengths.sum()) > 1.5 * SEARCH_SAMPLES:
-        more = unanchored(study, contest.best.model, length, FINAL_SAMPLES)
+        more = study.shooting(contest.best.model, length, FINAL_SAMPLES)
         contest = contest.moved(more, FINALISTS)
         if not start.networks:
             contest.invite(start)
@@ -172,7 +171,7 @@ class _Search:
     def opening(self, length: int) -> Contest:
         """Among the start and what Fourier matching proposes, or what mimics a network."""
         study = self._study
-        fit = unanchored(study, self._start, length, SEARCH_SAMPLES)
+        fit = study.shooting(self._start, length, SEARCH_SAMPLES)
         if self._start.networks and math.isfinite(fit.loss):
             response = Response(fit)
             regressions = {rate: response.regression(rate) for rate in self._rates}
@@ -203,7 +202,7 @@ class _Search:
     def from_sample_to_sample(self) -> Contest:
         """For samples too far apart for derivatives: a whole polynomial, which is then thinned."""
         library = self._study.library
-        fit = unanchored(self._study, library.blank, PAIR, SEARCH_SAMPLES)
+        fit = self._study.shooting(library.blank, PAIR, SEARCH_SAMPLES)
         for highest in (1, 2):
             terms = library.terms(highest)
             if len(terms) < min(fit.count / 8, MOST_CANDIDATES / 4):
@@ -216,7 +215,7 @@ class _Search:
 
     def lengthened(self, contest: Contest, length: int) -> Contest:
         """With the start as a rival again, since short windows may have hidden its worth."""
-        longer = contest.moved(unanchored(self._study, contest.best.model, length, SEARCH_SAMPLES))
+        longer = contest.moved(self._study.shooting(contest.best.model, length, SEARCH_SAMPLES))
         if not self._start.networks:
             longer.invite(self._start)
         return longer

@@ -7,8 +7,8 @@ from lightning_modules.fields.system import Model
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.fit import Fit, affordable
 from lightning_modules.fitting.ordinary import OrdinaryStudy
-from lightning_modules.fitting.simulation import fitted_starts, tuned
-from lightning_modules.structure.contest import followed, is_white, lost, reweighed, unanchored
+from lightning_modules.fitting.simulation import anchored, fitted_starts, tuned
+from lightning_modules.structure.contest import followed, is_white, lost, reweighed
 from lightning_modules.structure.terms import reselected
 
 # Samples in a window, in successive epochs: short windows forgive a poor start.
@@ -18,6 +18,8 @@ MOST_SAMPLES = 2**17
 MOST_PRODUCTS = 4e9
 # Maximising the evidence gives a network's weights about this prior precision in noise.
 PRIOR = 2.0
+# The weight of an exact first sample. A looser start can tell a model what is to come.
+PINNED = 1e4
 
 
 def window_lengths(study: OrdinaryStudy, network: bool = False) -> list[int]:
@@ -48,6 +50,9 @@ def shoot(
     fit = study.shooting(model, length, samples, whole)
     if system.domain:
         return fit.minimised(2, tolerance=1e-2)
+    if not system.hides_states:
+        fit = anchored(fit, PINNED)
+        fit = replace(fit, starts=fitted_starts(fit.residual, model, fit.starts, 2))
     if model.networks and study.structure.noisy:  # the most probable weights
         fit = fit.regularised(PRIOR * fit.mean, about_zero=True)
         return fit.minimised(iterations + 4, tolerance=0.3 / fit.count)
@@ -71,7 +76,7 @@ def shoot(
 def in_noise(study: OrdinaryStudy, model: Model) -> Fit:
     """A model that leaves only noise, fitted to all data in the longest windows that it follows."""
     for length in reversed(window_lengths(study)):
-        fit = followed(unanchored(study, model, length, MOST_SAMPLES, whole=True))
+        fit = followed(study.shooting(model, length, MOST_SAMPLES, whole=True))
         if not lost(fit):
             break
     return reweighed(fit)
@@ -85,7 +90,7 @@ def leaves_misfit(study: OrdinaryStudy, model: Model) -> bool:
 
     def measure() -> bool:
         for length in reversed(window_lengths(study)[:3]):
-            fit = unanchored(study, model, length, MOST_SAMPLES // 6)
+            fit = study.shooting(model, length, MOST_SAMPLES // 6)
             fit = replace(fit, starts=fitted_starts(fit.residual, model, fit.starts))
             if not lost(fit) or study.observed().names.controls:
                 break

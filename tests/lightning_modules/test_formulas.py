@@ -16,7 +16,6 @@ from lightning_modules.fields.vocabulary import vocabulary, with_sums
 from lightning_modules.fitting import judge
 from lightning_modules.fitting.plausibility import constant_sums, strays
 from lightning_modules.fitting.regression import Regression, Response
-from lightning_modules.structure.contest import unanchored
 from lightning_modules.structure.formulas import best_formula
 from lightning_modules.structure.sums import proposed_sums
 
@@ -149,7 +148,7 @@ def test_the_response_predicts_the_loss_of_a_changed_rate():
     study = study_of(solved(lambda x, y: [y, -x - 0.3 * y], [[1, 0], [0, 2], [2, 1]]))
     blank = study.library.blank
     model = blank.with_terms({Term(0, Y): 1, Term(1, X): -1, Term(1, Y): -0.31})
-    found = unanchored(study, model.held(), 48, 800)
+    found = study.shooting(model.held(), 48, 800)
     regression = Response(found.of(model)).regression(1)
     columns = regression.effect(np.stack([regression.leaves[X], regression.leaves[Y]]))
     solution = np.linalg.lstsq(columns.T, regression.target)[0]
