@@ -21,6 +21,8 @@ COMMANDS = ("fit", "validate", "test", "predict")
 NAMING = {
     f"data.{name}" for name in ("time", "states", "controls", "trajectory", "space", "axes", "long")
 }
+# One name in a list: in quotes, or up to a comma that is outside all brackets.
+NAME = re.compile(r"""\s*(?:"[^"]*"|'[^']*'|(?:\[[^]]*]|\([^)]*\)|[^,])+)""")
 USAGE = """\
 fieldfit learns the differential equation behind sampled trajectories, and simulates it.
 
@@ -109,6 +111,16 @@ def dotted(options: dict[str, Any], folder: Path = Path(), prefix: str = "") -> 
     return flat
 
 
+def names_quoted(value: str) -> str:
+    """A typed list of names, which YAML would take for more than text: `[NO, Power [kW]]`."""
+    if not (listed := re.fullmatch(r"\s*\[(.*)]\s*", value, re.DOTALL)):
+        return value
+    names = filter(None, map(str.strip, NAME.findall(listed[1])))
+    kept = re.compile(r"""-?(0|[1-9]\d*)|".*"|'.*'""")
+    quoted = (n if kept.fullmatch(n) else json.dumps(n, ensure_ascii=False) for n in names)
+    return f"[{', '.join(quoted)}]"
+
+
 def lightning_args(args: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The checkpoint's settings, then the configs, and last the options that overrule them.
 
@@ -136,6 +148,7 @@ def lightning_args(args: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             value = words.pop(0)
             if name in NAMING:  # an ASCII locale leaves θ as escaped bytes
                 value = value.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+                value = names_quoted(value)
             typed |= dotted({name: None if value == "null" else value})
             if name == "data.rows":  # jsonargparse fails on a bare `100:`, which YAML calls a key
                 word = "--config"

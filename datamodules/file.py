@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -67,7 +68,7 @@ def _read_file(path: Path, request: Request) -> Recording:
     return (LongRecording if request.long else TableRecording)(table, request)
 
 
-def _listed(value: list[str | int] | str | int | None) -> tuple[str | int, ...]:
+def _listed(value: Any) -> tuple[Any, ...]:
     return () if value is None else tuple(value) if isinstance(value, list) else (value,)
 
 
@@ -115,8 +116,8 @@ class FileData(TrajectoryData):
         states: list[int | str] | int | str | None = None,
         controls: list[int | str] | int | str | None = None,
         trajectory: int | str | None = None,
-        space: list[str] | None = None,
-        axes: list[str] | None = None,
+        space: list[str] | str | None = None,
+        axes: list[str] | str | None = None,
         rows: str | None = None,
         origin: float | str | None = None,
         date_format: str | None = None,
@@ -171,8 +172,8 @@ class FileData(TrajectoryData):
             time,
             None if dt is None else float(dt),
             trajectory,
-            tuple(space or ()),
-            tuple(axes or ()),
+            _listed(space),
+            _listed(axes),
             _slice(rows),
             origin,
             date_format,

@@ -8,6 +8,7 @@ import openpyxl
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 import cli
 from lightning_modules import load
@@ -332,3 +333,27 @@ def test_sigterm_stops_a_fit_with_its_status_and_a_checkpoint_to_go_on_from(prog
     assert "last.ckpt" in done.stdout
     resumed = fit("--ckpt_path", next(tmp_path.rglob("last.ckpt")))
     assert float(load(resumed.checkpoint).alpha) == pytest.approx(0.8, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("[NO,on]", ["NO", "on"]),
+        ("[Power [kW], flow (l,min)]", ["Power [kW]", "flow (l,min)"]),
+        ("[x',y']", ["x'", "y'"]),
+        ("[%CO2, T: in, 1.10]", ["%CO2", "T: in", "1.10"]),
+        ("""['a,b', "3", 3]""", ["a,b", "3", 3]),
+        ("[]", []),
+    ],
+)
+def test_names_in_a_typed_list_stay_as_they_are_typed(typed, names):
+    assert yaml.safe_load(cli.names_quoted(typed)) == names
+
+
+def test_columns_with_units_in_brackets_are_named_in_a_list(fit, duffing, tmp_path):
+    duffing(3, 0).rename(columns={"x": "x [m]", "v": "NO"}).to_csv(tmp_path / "runs.csv")
+    named = ("--data.time", "t", "--data.trajectory", "run", "--data.controls", "u")
+    data = ("--data.path", tmp_path / "runs.csv", "--data.states", "[x [m],NO]", *named)
+    run = fit("--config", "fnode/file", *data)
+    assert load(run.checkpoint).names.states == ("x [m]", "NO")
+    assert run.test()["test/relative_mse"] < 1e-6
