@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -225,7 +226,8 @@ class Commands(LightningCLI):
         trainer = self.trainer
         capped = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
         capped |= not self.model.schedule.finished or not self.model.hparams["finish"]
-        capped |= any(f"model.{name}" in self._given for name in ("epochs", "steps"))
+        usual = signature(type(self.model)).parameters  # a saved config gives every option
+        capped |= any(self.model.hparams[key] != usual[key].default for key in ("epochs", "steps"))
         free = isinstance(self.datamodule, FileData) and not capped
         return not self.model.schedule.deliverable or (free and bool(self.model.complaint))
 

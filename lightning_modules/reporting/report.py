@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from datamodules.series import Series, deviation
+from datamodules.splitting import FEWEST_HELD_OUT
 from datamodules.trajectories import Trajectories
 from lightning_modules.fields.evaluator import Evaluator
 from lightning_modules.fields.system import Model
@@ -73,7 +74,8 @@ def assess(study: Study, model: Model, unfitted: Model, given: Mapping[str, Any]
     parameters = _parameters(model, doubt, given)
     # A handful of held-out samples can be lucky, so no error is then put below that on all data.
     splits = study.source.splits
-    scarce = splits.validation is splits.whole and not horizon
+    few = not whole.grid and int(splits.validation.lengths.sum()) < FEWEST_HELD_OUT
+    scarce = (few or splits.validation is splits.whole) and not horizon
     judged = [held, own] if scarce else [held]
     worst = max(judged, key=Runs.error)
     error = worst.error()

@@ -103,6 +103,7 @@ def test_a_failed_fit_reports_and_delivers_nothing_unless_it_was_capped(fit, ref
     (kept,) = tmp_path.rglob("*.ckpt")
     assert kept.name == "last.ckpt"
     assert load(kept).report == report
+    assert "no model is delivered" in refused("fit", "--config", kept.parents[1] / "config.yaml")
     assert fit(*given, "--trainer.max_epochs", 9, "--trainer.logger", "false").checkpoint.exists()
 
 
@@ -121,7 +122,7 @@ def test_a_field_has_a_band_and_a_range(fit, tmp_path, capsys):
     field = np.exp(-0.4 * t[:, None]) * np.sin(2 * x) + np.exp(-0.1 * t[:, None]) * np.sin(x)
     np.savez(tmp_path / "a.npz", t=t, x=x, s=field)
     np.savez(tmp_path / "b.npz", t=t, x=x, s=3 * field)
-    names = ("--data.states", "s", "--data.space", "[x]", "--trainer.logger", "false")
+    names = ("--data.states", "s", "--data.space", "x", "--trainer.logger", "false")
     run = fit(*columns(tmp_path / "a.npz", *names, "--plot", tmp_path / "fit.png"))
     given = (tmp_path / "b.npz", "--data.context", 1, "--interval", 0.9)
     found = np.load(run.predict(*given, suffix=".npz"))
