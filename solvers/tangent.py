@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solvers import threads
 from solvers.ode import refine
 
 # Radau IIA of order 5. Its last node is a step's end, taken just before any jump there.
@@ -25,9 +26,24 @@ TOLERANCE = 1e-5
 # Where refinement gives up: its rounds, and the entries of all the steps' matrices.
 MOST_ROUNDS = 16
 MOST_VALUES = 2**24
+# The entries of the matrices that are worked on at once, so that they stay in the cache.
+CACHED = 2**16
 
 # From a mesh and its nodes (steps, 3), to the states, rates and Jacobians at the nodes.
 Along = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+def _collocated(weights: np.ndarray, jacobians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gains and carries of steps with weights (3, 3) and Jacobians (3, states, states)."""
+    steps, _, count, _ = jacobians.shape
+    unit = np.eye(3 * count)
+    coupling = np.multiply(
+        weights.mT[:, :, None, :, None], jacobians.mT[:, :, :, None], order="C"
+    ).reshape(steps, *unit.shape)
+    ends = np.linalg.solve(unit - coupling, unit[:, -count:]).reshape(steps, 3, -1)
+    gains = (weights.mT @ ends).reshape(steps, -1, count)
+    carries = (ends[:, 0] + ends[:, 1] + ends[:, 2]).reshape(steps, count, count)
+    return np.ascontiguousarray(gains.mT), np.ascontiguousarray(carries.mT)
 
 
 class Steps(NamedTuple):
@@ -45,15 +61,18 @@ class Steps(NamedTuple):
         lengths = np.diff(mesh)[:, None]
         nodes = np.minimum(mesh[:-1, None] + lengths * NODES, np.nextafter(mesh[1:, None], -np.inf))
         states, rates, jacobians = along(mesh, nodes)
-        *lead, _, count = states.shape
-        weights = lengths[..., None] * MATRIX
-        coupling = np.einsum("sij,tsjab->tsiajb", weights, jacobians).reshape(*lead, -1, 3 * count)
-        last = np.eye(3 * count)[:, -count:]
-        ends = np.linalg.solve(np.eye(3 * count) - coupling.mT, last).mT.reshape(
-            *lead, -1, 3, count
+        weights = np.tile(lengths[..., None] * MATRIX, (len(states), 1, 1))
+        count = states.shape[-1]
+        slopes = jacobians.reshape(-1, 3, count, count)
+        size = max(1, CACHED // (3 * count) ** 2)
+        blocks = [slice(k, k + size) for k in range(0, len(slopes), size)]
+        parts = threads.mapped(lambda rows: _collocated(weights[rows], slopes[rows]), blocks)
+        gains, carries = (
+            np.concatenate(part).reshape(*states.shape[:2], count, -1)
+            for part in zip(*parts, strict=True)
         )
-        gains = np.einsum("tsaib,sij->tsajb", ends, weights).reshape(*lead, count, -1)
-        return cls(mesh, nodes, states, gains, ends.sum(-2), gains @ rates.reshape(*lead, -1, 1))
+        drifts = gains @ rates.reshape(*states.shape[:2], -1, 1)
+        return cls(mesh, nodes, states, gains, carries, drifts)
 
     def across(self, times: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """[carry, drift] from each of these times of the mesh to the next, in units of `spread`."""

@@ -36,6 +36,8 @@ from lightning_modules.thresholds import USUAL_DEGREE
 LOWEST_ORDER, HIGHEST_ORDER = 0.02, 1.99
 # The trajectories that a fit looks at, and the samples from which hidden states are estimated.
 MOST_TRAJECTORIES, MOST_HISTORY = 64, 32
+# The search for terms takes about this many samples, in no fewer trajectories than this.
+SEARCHED, FEWEST_SEARCHED = 2**14, 16
 
 
 def with_orders(model: Model, alpha: Sequence[float] | np.ndarray) -> Model:
@@ -150,7 +152,10 @@ class FractionalStudy(Study):
     def thinned(self, whole: bool) -> Trajectories:
         def make() -> Trajectories:
             data = self.observed(whole)
-            return thinned(data.take(evenly(len(data), MOST_TRAJECTORIES)))
+            most = MOST_TRAJECTORIES
+            if self.has_terms and self.options["equations"] is None and not whole:
+                most = min(most, max(FEWEST_SEARCHED, SEARCHED // data.times.shape[1]))
+            return thinned(data.take(evenly(len(data), most)))
 
         return self.remembered(("thinned", whole, self.structure.degree), make)
 

@@ -57,14 +57,19 @@ class Function(Control):
     rows: Tensor
     tensors: bool  # whether it takes its time as a tensor, or as a float
 
-    def __call__(self, t: Tensor) -> Tensor:
-        times, places = (self.origin + t.cpu()).unique(return_inverse=True)
+    def values(self, t: Tensor) -> Tensor:
+        """As (len(t), batch, *grid, controls)."""
+        times = self.origin + t.cpu()
         if self.tensors:
             values = torch.stack([as_tensor(self.function(time)) for time in times])
         else:
             values = as_tensor([self.function(time) for time in times.tolist()])
-        values = _broadcast(values, (len(times), *self.shape))
-        return values[places, self.rows[:, None]].to(t.device)
+        return _broadcast(values, (len(times), *self.shape))
+
+    def __call__(self, t: Tensor) -> Tensor:
+        shared = bool((t == t[:1]).all())
+        times, places = (t[:1] if shared else t).cpu().unique(return_inverse=True)
+        return self.values(times)[places, self.rows[:, None]].to(t.device)
 
     def take(self, rows: Tensor) -> Control:
         return replace(self, rows=self.rows[rows.cpu()])
@@ -72,8 +77,10 @@ class Function(Control):
     @torch.no_grad()
     def pieces(self, times: Tensor) -> Pieces:
         """From the origin on, since a delay may reach back to before these times."""
-        whole = torch.cat([0 * times[:, :1], times[:, 1:]], 1)
-        return approximated(self, whole, max(SCANNED, times.shape[1] // 4))
+        distinct, rows = self.rows.unique(return_inverse=True)
+        whole = torch.stack([0 * times[0, 0], times.max()]).expand(len(distinct), -1)
+        found = approximated(replace(self, rows=distinct), whole, max(SCANNED, times.shape[1] // 4))
+        return found._replace(rows=rows.numpy())
 
     @torch.no_grad()
     def events(self, times: Tensor) -> Tensor:
@@ -194,7 +201,10 @@ def as_controls(
     times = (t - t[0]).expand(shape[0], -1)
     if callable(controls):
         function = Function(controls, float(t[0]), shape, torch.arange(shape[0]), tensors)
-        return function, function if function(times).requires_grad else None
+        values = function.values(times[0])
+        if values.stride(1) == 0:  # one value for the whole batch
+            function = replace(function, rows=0 * function.rows)
+        return function, function if values.requires_grad else None
     values = as_tensor(controls)
     require(np.isfinite(values.detach().numpy()).all(), "the controls must be finite")
     sampled = values.ndim >= 1 and len(values) == len(t) and (values.ndim > 1 or shape[-1] == 1)

@@ -150,8 +150,8 @@ class Graph:
             drive = self.drive(torch.from_numpy(inner.ravel())).flatten(0, 1).numpy()
             inputs = np.concatenate([states.reshape(len(drive), -1), drive], 1)
             rates, slopes = kernel.jacobians(model, inputs)
-            slopes = np.nan_to_num(slopes, posinf=0, neginf=0).reshape(*states.shape, -1)
-            return states, rates.reshape(states.shape), slopes
+            slopes[~np.isfinite(slopes)] = 0
+            return states, rates.reshape(states.shape), slopes.reshape(*states.shape, -1)
 
         steps = converged(along, self.times.numpy(), self._breaks(), model.system.scale[1])
         places = np.searchsorted(steps.mesh, self.times.numpy())

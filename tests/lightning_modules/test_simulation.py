@@ -19,6 +19,15 @@ def test_a_short_pulse_in_a_control_function_is_not_stepped_over(model):
     np.testing.assert_allclose(found[-1], expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("gains", [1.0, np.array([1.0, -2.0, 3.0])])
+def test_a_control_function_gives_one_value_for_the_batch_or_one_for_each(gains, model):
+    starts, t = np.eye(3, 2), [0, 1, 4]
+    found = model.simulate(starts, t, lambda t: gains * np.sin(t))
+    for k, gain in enumerate(np.broadcast_to(gains, 3)):
+        alone = model.simulate(starts[k], t, lambda t, gain=gain: gain * np.sin(t))
+        np.testing.assert_allclose(found[:, k], alone, atol=1e-8)
+
+
 @pytest.mark.parametrize(
     "times",
     [
