@@ -153,7 +153,7 @@ class FNODE(FirstOrderModel):
             return leaves_misfit(now.study, now.best)
 
         def unfinished(now: Standing) -> bool:
-            ours = _on_library(now.study, now.model) and _on_library(now.study, now.best)
+            ours = now.study.library.suits(now.model) and now.study.library.suits(now.best)
             return bool(now.model.networks) and ours and now.best_score.error > goal
 
         def before_shooting(now: Standing) -> Model:
@@ -193,15 +193,9 @@ class FNODE(FirstOrderModel):
         return [adam, second, finish]
 
 
-def _on_library(study: OrdinaryStudy, model: Model) -> bool:
-    """Whether it has the inputs and outputs that derivatives were estimated for."""
-    own, blank = model.system, study.library.blank.system
-    return (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
-
-
 def _room_for_network(now: Standing) -> bool:
     enough = now.study.targets().rates.numel() >= FEWEST_FOR_NETWORK
     system = now.best.system
     matched = not (system.jumps or TIME in system.parts)  # which the matching's samples lack
-    room = enough and matched and _on_library(now.study, now.best)
+    room = enough and matched and now.study.library.suits(now.best)
     return room and not small_network_failed(now)

@@ -102,6 +102,11 @@ class Library:
     def open(self) -> np.ndarray:
         return np.array([rate == ZERO for rate in self.blank.system.rates])
 
+    def suits(self, model: Model) -> bool:
+        """Whether it has the states, inputs and outputs that the terms are written in."""
+        own, blank = model.system, self.blank.system
+        return (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
+
     def terms(self, highest: int = USUAL_DEGREE) -> list[Term]:
         """All up to this degree. A closed rate takes only a control's direct push."""
         low = [self.candidates[k] for k in np.flatnonzero(self.degrees <= highest)]

@@ -64,6 +64,10 @@ class Fit(Generic[R]):
         """The share of the loss below which a gain means nothing."""
         return 0.1 / self.noise.effective
 
+    def is_white(self, deviations: float, count: float | None = None) -> bool:
+        """Whether neighbouring errors are alike by no more than so many standard errors."""
+        return bool(self.noise.whiteness > 1 - deviations / math.sqrt(count or self.count))
+
     @property
     def penalised(self) -> float:
         return self._with_starts + unknowns(self.model).penalty(self.model.parameters.vector)

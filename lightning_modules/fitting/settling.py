@@ -75,8 +75,7 @@ def is_exact(fit: FractionalFit) -> bool:
 
 
 def is_white(fit: FractionalFit) -> bool:
-    """Whether neighbouring residuals are no more alike than chance would make them."""
-    return bool(fit.noise.whiteness > 1 - 3 / fit.count**0.5)
+    return fit.is_white(3)
 
 
 def refined(study: Study, fit: FractionalFit, iterations: int = ITERATIONS) -> FractionalFit:

@@ -83,9 +83,8 @@ def _stages(study: OrdinaryStudy, name: str, wanted: Callable[[Standing], bool])
 def _on_library(now: Standing) -> bool:
     """Whether the best model is the library's blank one, with terms or a network added."""
     own = now.best.system
-    blank = now.study.library.blank.system
-    same = (own.states, own.inputs, own.outputs) == (blank.states, blank.inputs, blank.outputs)
-    return same and not (own.jumps or own.starts or own.start_prior or own.statements)
+    added = own.jumps or own.starts or own.start_prior or own.statements
+    return now.study.library.suits(now.best) and not added
 
 
 def _may_be_series(model: Model, constant: bool) -> bool:

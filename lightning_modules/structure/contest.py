@@ -40,7 +40,7 @@ def is_white(fit: Fit) -> bool:
     if not 0 < fit.loss < math.inf:
         return fit.loss == 0
     worth = min(fit.count, 3 / np.square(np.square(fit.errors) / fit.loss).sum())
-    return bool(fit.noise.whiteness > max(0.5, 1 - DEVIATIONS / worth**0.5))
+    return fit.is_white(DEVIATIONS, max(worth, (2 * DEVIATIONS) ** 2))
 
 
 def is_noise(fit: Fit, state: int | None = None) -> bool:

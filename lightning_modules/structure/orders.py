@@ -114,7 +114,7 @@ def ladder(record: Record, degrees: Iterable[int], most: int = MOST_ORDER) -> li
 
 def is_noise(fit: Fit) -> bool:
     """Whether the errors are as white as chance allows."""
-    return bool(fit.noise.whiteness > 1 - 2 / math.sqrt(fit.count))
+    return fit.is_white(2)
 
 
 def unknown_past(found: Fitted, record: Record) -> float:
