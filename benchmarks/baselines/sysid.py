@@ -1,4 +1,4 @@
-"""jax-sysid and SysIdentPy, tuned on free runs over a record's last fifth, and fitted again on all.
+"""jax-sysid and SysIdentPy, tuned on free runs over a record's end, and fitted again with it.
 
 python sysid.py PEER PLANT.pickle RESULT.pickle
 
@@ -22,8 +22,8 @@ Run = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Candidate = Callable[[np.ndarray, np.ndarray], Run]
 
 HELD_OUT = 0.2
-# The samples that settings are compared on, and the seconds after which no more are begun.
-TUNING_SAMPLES, BUDGET = 6000, 90
+# The most samples that settings are compared on, and that the best is then fitted to.
+TUNING_SAMPLES, FINAL_SAMPLES = 6000, 20_000
 UNITS = 10
 MODULES = {"jax-sysid": "jax_sysid.models", "SysIdentPy": "sysidentpy.model_structure_selection"}
 
@@ -66,7 +66,7 @@ def _state_space(order: int, network: bool, y: np.ndarray, u: np.ndarray) -> Run
         start = np.asarray(model.x0) / size
         model = Model(order, outputs, controls, state_fcn=change, output_fcn=output)
         model.init(params=[*linear, *layers, np.zeros(outputs)], x0=start)
-        trained(model, 0)
+        trained(model, 1000)
 
     def run(history: np.ndarray, u: np.ndarray) -> np.ndarray:
         start = model.learn_x0(u[: len(history)], history, verbosity=False)
@@ -128,19 +128,21 @@ def main(peer: str, source: str, target: str) -> None:
     y, u = map(np.array, record)
     (centre, spread), (level, size) = ((x.mean(0), x.std(0)) for x in (y, u))
     y, u = (y - centre) / spread, (u - level) / size
+    y, u = y[-FINAL_SAMPLES:], u[-FINAL_SAMPLES:]
     few = min(len(y), TUNING_SAMPLES)
     cut = len(y) - int(few * HELD_OUT)
-    known, recent = slice(len(y) - few, cut), cut - len(tests[0][0])
+    known, history = slice(len(y) - few, cut), len(tests[0][0])
+
+    def error(run: Run, first: int) -> float:
+        path = run(y[first - history : first], u[first - history :])
+        return np.nan_to_num(np.square(path - y[first:]).mean(), nan=np.inf)
+
     import_module(MODULES[peer])  # before the clock starts
     begin = time.perf_counter()
-    errors = {}
-    for candidate in candidates(peer):
-        if time.perf_counter() < begin + BUDGET:
-            path = candidate(y[known], u[known])(y[recent:cut], u[recent:])
-            errors[candidate] = np.nan_to_num(np.square(path - y[cut:]).mean(), nan=np.inf)
-    best = min(errors, key=errors.get)
+    runs = {candidate: candidate(y[known], u[known]) for candidate in candidates(peer)}
+    best = min(runs, key=lambda candidate: error(runs[candidate], cut))
     tuned = time.perf_counter()
-    run = best(y, u)
+    run = min(best(y, u), runs[best], key=lambda run: error(run, history))  # a fit may stall
     end = time.perf_counter()
     paths = [run((past - centre) / spread, (drive - level) / size) for past, drive in tests]
     paths = [(centre + spread * path).tolist() for path in paths]

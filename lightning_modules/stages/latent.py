@@ -12,6 +12,7 @@ from lightning_modules.fitting.record import Judged
 from lightning_modules.stages.base import SolveStage, Stage, Standing
 from lightning_modules.structure import latent
 from lightning_modules.structure.couplings import has_form
+from lightning_modules.structure.formulas import is_long
 from lightning_modules.structure.linear import latent_linear, measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
@@ -44,6 +45,15 @@ def _linear_wanted(now: Standing) -> bool:
     return measured_linear(study).error < far * error
 
 
+def _unproven(now: Standing) -> bool:
+    """Whether the best model is a long polynomial that has seen one record of a driven machine.
+
+    It can follow that record and be far off on any other, so it gets no incumbent's advantage.
+    """
+    data = now.study.observed(whole=True)
+    return len(data) == 1 and bool(data.names.controls) and is_long(now.best)
+
+
 def _nonlinear_wanted(now: Standing) -> bool:
     """Where all that matters is measured, the library's terms and network do this job."""
     if not _linear_wanted(now) or now.best_score.whiteness > 1:
@@ -55,7 +65,7 @@ def _nonlinear_wanted(now: Standing) -> bool:
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
         return True
     rival = max(now.best_score.error, STRUCTURE_EARNS * measured_linear(study).error)
-    return linear.error < rival or may_hide(study)
+    return linear.error < rival or may_hide(study) or _unproven(now)
 
 
 def _polynomial(now: Standing) -> bool:
@@ -126,7 +136,7 @@ def _replaces(found: Judged, now: Standing, share: float) -> bool:
 def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, or it would keep the network from running."""
     found = _offer(proposer, now)
-    first = not (now.study.structure.hidden or now.winner in _NAMES)
+    first = not (now.study.structure.hidden or now.winner in _NAMES or _unproven(now))
     held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean
