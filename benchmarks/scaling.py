@@ -10,8 +10,11 @@ import tempfile
 import torch
 from harness import WORK, fit, header, row
 from stopwatch import ADAM, bare_step
+from systems import COLUMNS, FORCED
 
 from datamodules import PartialData
+
+HIDDEN_TANK = "x' = a*u - b*sqrt(x); y' = b*sqrt(x) - c*sqrt(y)"
 
 
 def step() -> None:
@@ -31,7 +34,17 @@ def processes() -> None:
     PartialData("ks").splits  # noqa: B018
     whole = ("--trainer.callbacks", "stopwatch.FitWatch")
     few = ("--data.trajectories", 14, "--data.validation_trajectories", 2)
+    FORCED["tanks"].save(WORK / "runs.csv", 30, 0, 0.02)
+    own = ("fnode/file", "--data.path", WORK / "runs.csv", *COLUMNS, *whole)
     cases = {
+        "a search among formulas": own,
+        "a search among first guesses": (
+            *own,
+            "--data.states",
+            "y",
+            "--model.equations",
+            HIDDEN_TANK,
+        ),
         "NS, generating 16 trajectories and fitting": ("fnode/ns", *whole, *few),
         "NS, the fit": ("fnode/ns", *whole),
         "KS, a step of Adam on 256 points each": ("fnode/ks", *ADAM, "--model.steps", 300),
