@@ -100,7 +100,13 @@ def _with_other_terms(study: PartialStudy, fit: FieldFit, floor: float, wider: b
 def _reselected(
     study: PartialStudy, fit: FieldFit, offered: tuple[Expr, ...], floor: float
 ) -> FieldFit:
-    found = reselected(fit, replace(study.library, candidates=offered), ITERATIONS, floor)
+    def confirmed(new: Model, old: Model) -> bool:
+        """A few noisy windows may not show a faint term that matching has found in all the data."""
+        dropped = study.has_noise and not study.has_sensors and judge.cost(new) < judge.cost(old)
+        return not dropped or judge.confirms(study.trial(settled(new)), study.trial(settled(old)))
+
+    library = replace(study.library, candidates=offered)
+    found = reselected(fit, library, ITERATIONS, floor, confirmed)
     assert isinstance(found, FieldFit)
     return found
 

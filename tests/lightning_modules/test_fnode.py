@@ -349,3 +349,9 @@ def test_shooting_takes_the_bias_of_smoothing_out_of_a_noisy_pde():
         found = terms(model)[0]
         errors.append(abs(found["y_xx"] - 0.3) / 0.3 + abs(found["y_x"] + 2) / 2)
     assert errors[1] < min(0.01, errors[0])
+
+
+def test_shooting_keeps_a_faint_term_that_matching_has_found_in_noise(fit):
+    run = fit("--config", "fnode/dr", "--data.noise", 0.05, "--trainer.logger", "false")
+    found = load(run.checkpoint).report["parameters"]
+    assert found["s': s^2"]["value"] == pytest.approx(0.01, rel=0.1)
