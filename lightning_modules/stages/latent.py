@@ -133,11 +133,21 @@ def _replaces(found: Judged, now: Standing, share: float) -> bool:
     return cuts or simpler
 
 
+def _share(now: Standing) -> float:
+    """To which a latent model must cut the error, to win at once.
+
+    Where clean rates show that all is measured, a network on the measured states goes first.
+    """
+    study = now.study
+    if study.structure.hidden or now.winner in _NAMES or _unproven(now):
+        return 1.0
+    return STRUCTURE_EARNS if study.structure.noisy or may_hide(study) else 0.0
+
+
 def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, or it would keep the network from running."""
     found = _offer(proposer, now)
-    first = not (now.study.structure.hidden or now.winner in _NAMES or _unproven(now))
-    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
+    held_back = not _replaces(found, now, _share(now))
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean
     return found.trial.model, found.fit.mean
@@ -177,11 +187,15 @@ def small_network_failed(now: Standing) -> bool:
 
 
 def latent_stages(study: OrdinaryStudy) -> list[Stage]:
-    return [
-        SolveStage(name=each.name, solve=partial(_solve, each), wanted=each.wanted, refit=_refit)
-        for each in PROPOSERS
-        if _applies(study)
-    ]
+    def stage(proposer: Proposer) -> Stage:
+        def wanted(now: Standing) -> bool:
+            """A dear search that could not win at once waits, and may then prove needless."""
+            return (proposer is PROPOSERS[0] or _share(now) > 0) and proposer.wanted(now)
+
+        solve = partial(_solve, proposer)
+        return SolveStage(name=proposer.name, solve=solve, wanted=wanted, refit=_refit)
+
+    return [*map(stage, PROPOSERS)] if _applies(study) else []
 
 
 def last_latent_stages(study: OrdinaryStudy) -> list[Stage]:
