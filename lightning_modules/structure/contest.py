@@ -40,7 +40,7 @@ def is_white(fit: Fit) -> bool:
     if not 0 < fit.loss < math.inf:
         return fit.loss == 0
     worth = min(fit.count, 3 / np.square(np.square(fit.errors) / fit.loss).sum())
-    return fit.is_white(DEVIATIONS, max(worth, (2 * DEVIATIONS) ** 2))
+    return bool(fit.noise.whiteness > 0.5) and fit.is_white(DEVIATIONS, worth)
 
 
 def is_noise(fit: Fit, state: int | None = None) -> bool:
