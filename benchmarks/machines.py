@@ -21,6 +21,7 @@ from harness import WORK, header, row
 from plants import Plant, Run
 
 from lightning_modules import FNODE, fit
+from solvers import SolverError
 
 RANDOM = [f"random-{seed}" for seed in range(100, 130)]
 PEERS = ("jax-sysid", "SysIdentPy")
@@ -103,7 +104,10 @@ def by_fieldfit(plant: Plant, seed: int, show: bool, equations: str | None = Non
         print(fitted.summary()[:2500])
     errors = []
     for test in plant.tests:
-        path = fitted.simulate(None, test.t, test.u, history=test.y[: plant.history])
+        try:
+            path = fitted.simulate(None, test.t, test.u, history=test.y[: plant.history])
+        except SolverError:
+            path = np.full_like(test.y, np.inf)
         errors.append(rmse(path, test, plant.history))
     return Result(errors, seconds)
 

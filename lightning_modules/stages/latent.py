@@ -12,7 +12,6 @@ from lightning_modules.fitting.record import Judged
 from lightning_modules.stages.base import SolveStage, Stage, Standing
 from lightning_modules.structure import latent
 from lightning_modules.structure.couplings import has_form
-from lightning_modules.structure.formulas import is_long
 from lightning_modules.structure.linear import latent_linear, measured_linear
 from lightning_modules.structure.orders import is_noise
 from lightning_modules.structure.ordinary import may_hide
@@ -45,15 +44,6 @@ def _linear_wanted(now: Standing) -> bool:
     return measured_linear(study).error < far * error
 
 
-def _unproven(now: Standing) -> bool:
-    """Whether the best model is a long polynomial that has seen one record of a driven machine.
-
-    It can follow that record and be far off on any other, so it gets no incumbent's advantage.
-    """
-    data = now.study.observed(whole=True)
-    return len(data) == 1 and bool(data.names.controls) and is_long(now.best)
-
-
 def _nonlinear_wanted(now: Standing) -> bool:
     """Where all that matters is measured, the library's terms and network do this job."""
     if not _linear_wanted(now) or now.best_score.whiteness > 1:
@@ -65,7 +55,7 @@ def _nonlinear_wanted(now: Standing) -> bool:
     if study.structure.hidden or study.structure.limits or now.winner in _NAMES:
         return True
     rival = max(now.best_score.error, STRUCTURE_EARNS * measured_linear(study).error)
-    return linear.error < rival or may_hide(study) or _unproven(now)
+    return linear.error < rival or may_hide(study)
 
 
 def _polynomial(now: Standing) -> bool:
@@ -133,21 +123,18 @@ def _replaces(found: Judged, now: Standing, share: float) -> bool:
     return cuts or simpler
 
 
-def _share(now: Standing) -> float:
-    """To which a latent model must cut the error, to win at once.
-
-    Where clean rates show that all is measured, a network on the measured states goes first.
-    """
+def _all_measured(now: Standing) -> bool:
+    """Whether clean rates show nothing hidden, so that a network on the states should go first."""
     study = now.study
-    if study.structure.hidden or now.winner in _NAMES or _unproven(now):
-        return 1.0
-    return STRUCTURE_EARNS if study.structure.noisy or may_hide(study) else 0.0
+    hides = study.structure.hidden or now.winner in _NAMES
+    return not (hides or study.structure.noisy or may_hide(study))
 
 
 def _solve(proposer: Proposer, now: Standing) -> tuple[Model, float]:
     """A narrow winner waits for `last_latent_stages`, or it would keep the network from running."""
     found = _offer(proposer, now)
-    held_back = not _replaces(found, now, _share(now))
+    first = not (now.study.structure.hidden or now.winner in _NAMES)
+    held_back = not _replaces(found, now, STRUCTURE_EARNS if first else 1)
     if held_back and judge.confirms(found.trial, Trial(now.best, now.best_score)):
         return now.best, found.fit.mean
     return found.trial.model, found.fit.mean
@@ -189,8 +176,8 @@ def small_network_failed(now: Standing) -> bool:
 def latent_stages(study: OrdinaryStudy) -> list[Stage]:
     def stage(proposer: Proposer) -> Stage:
         def wanted(now: Standing) -> bool:
-            """A dear search that could not win at once waits, and may then prove needless."""
-            return (proposer is PROPOSERS[0] or _share(now) > 0) and proposer.wanted(now)
+            """A nonlinear search may wait for `last_latent_stages`, and then prove needless."""
+            return (proposer is PROPOSERS[0] or not _all_measured(now)) and proposer.wanted(now)
 
         solve = partial(_solve, proposer)
         return SolveStage(name=proposer.name, solve=solve, wanted=wanted, refit=_refit)

@@ -77,6 +77,14 @@ def test_a_direct_term_is_found():
     assert lines(model) == ["Time constants: 6.", "Steady gain: 1 from u to y."]
 
 
+def test_an_exact_linear_model_wins_at_once_where_the_rates_show_nothing_hidden():
+    u = np.resize([1.0, -1.0], 20).repeat(75)
+    model = fit(np.arange(1500.0), signal.lfilter([1, -1], [1, -np.exp(-0.1)], u), u)
+    assert not model.fitted.networks
+    assert "Time constants: 10." in model.summary()
+    assert "matching" not in [name for name, *_ in model.schedule.record]
+
+
 def test_doses_make_the_state_jump():
     doses = np.zeros(200)
     doses[3::24] = np.linspace(50, 150, 9)
